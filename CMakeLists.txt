@@ -19,6 +19,10 @@ if(MOEFUSE_CUDA)
   find_package(CUDAToolkit REQUIRED)
 endif()
 
+# Options structs are filled by designated initializers, which leave members out on purpose.
+set(warnings -Wall -Wextra -Wshadow -Wnon-virtual-dtor -Wno-missing-field-initializers)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
