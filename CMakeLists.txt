@@ -34,7 +34,7 @@ add_library(moefuse::moefuse ALIAS moefuse)
 target_include_directories(moefuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_link_libraries(moefuse PRIVATE fmt::fmt OpenMP::OpenMP_CXX)
 
-foreach(part layer cpu cuda checkpoint reference cli)
+foreach(part core layer cpu cuda checkpoint reference cli)
   add_subdirectory(src/${part})
 endforeach()
 
