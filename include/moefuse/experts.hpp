@@ -143,7 +143,8 @@ class Experts {
   [[nodiscard]] std::size_t grouped_workspace_bytes(std::int64_t rows) const;
 
   // Runs each expert on its own rows of `x`, unweighted. Other rows are neither read nor written.
-  // `x` and `out` are [R, H], or [E, capacity, H] with `starts` absent. `out` is in the bank's 16-bit type.
+  // `x` and `out` are [R, H], or [E, capacity, H] with `starts` absent. `out` is in the bank's 16-bit type,
+  // and may be exactly `x`.
   void forward_grouped(const Input& x, const Groups& groups, const MutableView& out, const Launch& launch = {}) const;
 
  private:
