@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <string_view>
 #include <utility>
 
@@ -47,7 +49,8 @@ struct Origin {
 //   nvfp4      U8 [E, N, K/2]                        E4M3 [E, N, K/16], and global_scale
 //   nf3        U8 [E, N, 3K/8], or codes [E, N, K]   E4M3 (or floats that E4M3 holds) [E, N, K/32]
 //
-// U8 may stand in for a one-byte type that the format implies.
+// U8 may stand in for a one-byte type that the format implies. Swizzled scales are [E, 128 m, 4 n], dense in each
+// expert.
 struct Quantized {
   Format format = Format::kBF16;
   TensorView data;
@@ -65,6 +68,7 @@ struct Quantized {
   [[nodiscard]] std::int64_t rows() const { return data.shape[1]; }
   [[nodiscard]] std::int64_t cols() const;
 
+  // Slices copy nothing. They narrow plain scales to those in use, and `origin` then counts from the first of these.
   [[nodiscard]] Quantized slice_experts(std::int64_t first, std::int64_t count) const;
   [[nodiscard]] Quantized slice_rows(std::int64_t first, std::int64_t count, int step = 1) const;
   // Both bounds must be multiples of 8 and of the format's group. FP8 blocks may be cut.
@@ -92,12 +96,17 @@ struct QuantizedTensor {
 struct QuantizeOptions {
   BlockShape block;  // FP8 only
   Stream stream;
+  // Makes the result's tensors, for callers with an allocator of their own. Empty: Tensor's constructor.
+  std::function<Tensor(DType, std::span<const std::int64_t>, Device)> allocate;
 };
 
 // Quantizes F32, BF16 or F16 weights [E, N, K] on their device. Every device gives the same bits.
+// K is a multiple of 8 and of the format's group. A weight that is not finite, or too large for the format, is refused.
 QuantizedTensor quantize(const TensorView& weights, Format format, const QuantizeOptions& options = {});
 
 // F32 [E, N, K], on the weights' device.
 Tensor dequantize(const Quantized& weights, Stream stream = {});
+// The same into the caller's dense tensor. On a GPU the work is only queued on `stream`.
+void dequantize(const Quantized& weights, const MutableView& out, Stream stream = {});
 
 }  // namespace moefuse

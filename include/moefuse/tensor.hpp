@@ -76,6 +76,8 @@ class Tensor {
   Tensor(DType dtype, std::span<const std::int64_t> shape, Device device = {});
   Tensor(DType dtype, std::initializer_list<std::int64_t> shape, Device device = {})
       : Tensor(dtype, std::span(shape.begin(), shape.size()), device) {}
+  // Adopts another allocator's memory, which must be dense and which `owner` keeps alive. Its alignment is its own.
+  Tensor(const MutableView& view, std::shared_ptr<void> owner);
 
   [[nodiscard]] const MutableView& view() const { return view_; }
   operator MutableView() const { return view_; }  // NOLINT(google-explicit-constructor): as string to string_view

@@ -1,0 +1,5 @@
+target_sources(moefuse PRIVATE
+  copy.cpp device.cpp elementwise_cpu.cpp quantize.cpp quantized.cpp random.cpp tensor.cpp timing.cpp views.cpp
+  weights.cpp)
+# A fused multiply-add would round differently from the GPU's quantizers.
+set_source_files_properties(elementwise_cpu.cpp TARGET_DIRECTORY moefuse PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -18,15 +18,11 @@ formats::Matrix describe(const Quantized& weights, std::string_view name);
 void refuse_bad_weights(const formats::Matrix& matrix, std::string_view name, backend::Queue queue,
                         int first_expert = 0);
 
-// Weights on some device, with the memory of whatever had to be copied there.
-struct Staged {
-  Quantized weights;
-  Tensor data;
-  Tensor scales;
-  Tensor global_scale;
-};
+// The same weights with only the scales that they use, and an origin inside the first of those. Swizzled scales
+// cannot be cut, and stay whole.
+Quantized crop_scales(Quantized weights);
 
-// Copies `weights`, which describe() accepts, unless they are on `device` already. Waits for the copies.
-Staged stage(const Quantized& weights, Device device, Stream stream);
+// The part of describe() that slicing relies on: the shapes of the tensors that are present, the block and the origin.
+void require_shapes(const Quantized& weights, std::string_view name);
 
 }  // namespace moefuse::core

@@ -12,7 +12,9 @@ namespace moefuse::cuda {
 // Throws OutOfMemory or DeviceError, naming `action`, and clears the runtime's last error.
 void check(cudaError_t status, const char* action);
 
-// Makes a device current for a scope.
+inline cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
+
+// Makes a device current for a scope. Throws DeviceError if it is absent or cannot run our kernels.
 class DeviceScope {
  public:
   explicit DeviceScope(Device device);

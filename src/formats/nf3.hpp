@@ -17,7 +17,7 @@ struct Nf3 : Traits<Nf3> {
   static constexpr bool kUnpackedCodes = true;
   static constexpr int kGroup = 32;
   static constexpr std::array kScaleTypes{DType::kE4M3, DType::kF32, DType::kBF16, DType::kF16};
-  static constexpr bool kScalesMustFit = true;
+  static constexpr bool kE4m3Scales = true;
   static constexpr std::array kPrecisions{Precision::kBF16};
   static constexpr float kLargestWeight = kE4m3Max;
 

@@ -30,6 +30,8 @@ MOEFUSE_HD float divide(float a, float b) {
 // `value`, or `floor` if that is larger or `value` is NaN. Unlike fmax, the host compiler inlines it.
 MOEFUSE_HD float at_least(float value, float floor) { return value > floor ? value : floor; }
 
+MOEFUSE_HD constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
 template <class Int>
 MOEFUSE_HD constexpr Int ceil_div(Int value, Int divisor) {
   return (value + divisor - 1) / divisor;

@@ -24,6 +24,15 @@ MOEFUSE_HD T load_as(const void* data, std::int64_t offset) {
 #endif
 }
 
+template <class T>
+MOEFUSE_HD void store_as(void* data, std::int64_t offset, T value) {
+#ifdef __CUDA_ARCH__
+  static_cast<T*>(data)[offset] = value;
+#else
+  __builtin_memcpy(static_cast<char*>(data) + (offset * std::int64_t{sizeof(T)}), &value, sizeof(T));
+#endif
+}
+
 MOEFUSE_HD float load_float(const void* data, DType dtype, std::int64_t offset) {
   switch (dtype) {
     case DType::kF32: return load_as<float>(data, offset);
@@ -50,11 +59,11 @@ MOEFUSE_HD std::int64_t load_int(const Strided& tensor, std::int64_t outer, std:
 
 MOEFUSE_HD void store_float(void* data, DType dtype, std::int64_t offset, float value) {
   switch (dtype) {
-    case DType::kF32: static_cast<float*>(data)[offset] = value; break;
-    case DType::kBF16: static_cast<std::uint16_t*>(data)[offset] = float_to_bf16(value); break;
-    case DType::kF16: static_cast<std::uint16_t*>(data)[offset] = float_to_f16(value); break;
-    case DType::kE8M0: static_cast<std::uint8_t*>(data)[offset] = float_to_e8m0(value); break;
-    default: static_cast<std::uint8_t*>(data)[offset] = float_to_e4m3(value); break;
+    case DType::kF32: store_as(data, offset, value); break;
+    case DType::kBF16: store_as(data, offset, float_to_bf16(value)); break;
+    case DType::kF16: store_as(data, offset, float_to_f16(value)); break;
+    case DType::kE8M0: store_as(data, offset, float_to_e8m0(value)); break;
+    default: store_as(data, offset, float_to_e4m3(value)); break;
   }
 }
 

@@ -41,14 +41,13 @@ MOEFUSE_HD float scale_to_fit(float amax, float largest) {
 }
 
 template <class Self>
-class Traits {
- public:
+struct Traits {
   static constexpr int kGroup = 1;                      // weights per scale along K; 1 without groups
   static constexpr bool kBlockScales = false;           // a scale per Matrix::block, in place of groups
   static constexpr bool kGlobalScale = false;           // one more scale per expert
   static constexpr std::array<DType, 0> kScaleTypes{};  // the quantizer writes the first
   static constexpr bool kUnpackedCodes = false;         // may also come as one code a byte
-  static constexpr bool kScalesMustFit = false;         // every scale must be exact in the first of kScaleTypes
+  static constexpr bool kE4m3Scales = false;            // scales of any type must be exact in E4M3
   static constexpr float kMaxScaleRatio = 0;            // between the non-zero groups of a row; 0 is no limit
 
   // The stored bits.
@@ -69,17 +68,32 @@ class Traits {
     }
   }
 
-  // The scale of the weight's group or block.
-  static MOEFUSE_HD float scale(const Matrix& m, int expert, int row, int col) {
+  // Where in `m.scales` the weight's group or block has its scale.
+  static MOEFUSE_HD std::int64_t scale_offset(const Matrix& m, int expert, int row, int col) {
     const int whole_row = m.origin.row + (row * m.origin.row_step);
     const int whole_col = m.origin.col + col;
     if constexpr (Self::kBlockScales) {
-      return stored_scale(m, expert, whole_row / m.block.rows, m.block.cols == 0 ? 0 : whole_col / m.block.cols);
-    } else if constexpr (Self::kGroup > 1) {
-      return stored_scale(m, expert, whole_row, whole_col / Self::kGroup);
+      return offset_of(m.scales, expert, whole_row / m.block.rows, m.block.cols == 0 ? 0 : whole_col / m.block.cols);
+    } else {
+      const int group = whole_col / Self::kGroup;
+      if (m.swizzled_cols == 0) return offset_of(m.scales, expert, whole_row, group);
+      return (expert * m.scales.outer_stride) + swizzled_offset(whole_row, group, m.swizzled_cols);
+    }
+  }
+
+  static MOEFUSE_HD float scale(const Matrix& m, int expert, int row, int col) {
+    if constexpr (Self::kBlockScales || Self::kGroup > 1) {
+      return load_float(m.scales.data, m.scales.dtype, scale_offset(m, expert, row, col));
     } else {
       return 1;
     }
+  }
+
+  // The first column after `col` with another scale. It may lie beyond the matrix.
+  static MOEFUSE_HD int scale_end(const Matrix& m, int col) {
+    if (Self::kGroup > 1) return ((col / Self::kGroup) + 1) * Self::kGroup;
+    if (!Self::kBlockScales || m.block.cols == 0) return m.cols;
+    return col + m.block.cols - ((m.origin.col + col) % m.block.cols);
   }
 
   static MOEFUSE_HD float global_scale(const Matrix& m, int expert) {
@@ -89,13 +103,6 @@ class Traits {
   // The dequantized weight.
   static MOEFUSE_HD float value(const Matrix& m, int expert, int row, int col) {
     return Self::decode(code(m, expert, row, col), scale(m, expert, row, col), global_scale(m, expert));
-  }
-
- private:
-  static MOEFUSE_HD float stored_scale(const Matrix& m, int expert, int row, int col) {
-    if (m.swizzled_cols == 0) return load_float(m.scales, expert, row, col);
-    const std::int64_t offset = (expert * m.scales.outer_stride) + swizzled_offset(row, col, m.swizzled_cols);
-    return load_float(m.scales.data, m.scales.dtype, offset);
   }
 };
 

@@ -1,0 +1,101 @@
+// The rules by which every router projects, scores, ranks and weights experts.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/calls.hpp"
+#include "formats/strided.hpp"
+
+namespace moefuse::routing {
+
+MOEFUSE_HD float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
+
+MOEFUSE_HD const std::byte* row_of(const backend::Rows& rows, std::int64_t row) {
+  return static_cast<const std::byte*>(rows.data) + (row * rows.stride * size_of(rows.dtype));
+}
+
+// The shared expert's gate, if there is one, counts as the projection's last row.
+MOEFUSE_HD int weight_rows(const backend::LogitsCall& call) {
+  return call.experts + (call.shared_gate == nullptr ? 0 : 1);
+}
+
+MOEFUSE_HD const std::byte* weight_row(const backend::LogitsCall& call, int row) {
+  return row < call.experts ? row_of(call.weight, row) : static_cast<const std::byte*>(call.shared_gate);
+}
+
+MOEFUSE_HD void store_logit(const backend::LogitsCall& call, std::int64_t token, int row, float sum) {
+  if (row < call.experts) {
+    call.logits[(token * call.experts) + row] = call.bias == nullptr ? sum : sum + call.bias[row];
+  } else {
+    call.shared_weights[token] = sigmoid(sum);
+  }
+}
+
+// What a token's softmax subtracts from each logit, and divides by.
+struct SoftmaxTerms {
+  float largest = 0;
+  float sum = 1;
+};
+
+MOEFUSE_HD float score_of(float logit, Scoring scoring, SoftmaxTerms softmax) {
+  switch (scoring) {
+    case Scoring::kSoftmax: return expf(logit - softmax.largest) / softmax.sum;
+    case Scoring::kSigmoid: return sigmoid(logit);
+    default: return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));  // past 20, softplus is its argument in FP32
+  }
+}
+
+// A float as an integer of the same order. NaN ranks first, so that it reaches the token's weights and output rather
+// than hiding. No float has the rank kOutOfRace.
+using Rank = std::uint32_t;
+inline constexpr Rank kOutOfRace = 0;
+
+MOEFUSE_HD Rank rank_of(float value) {
+  if (formats::is_nan(value)) return ~Rank{0};
+  const std::uint32_t bits = formats::bits_of(value + 0.0F);  // the sum makes -0 tie with +0
+  return bits >> 31 != 0 ? ~bits : bits | 0x8000'0000U;
+}
+
+MOEFUSE_HD float value_of(Rank rank) { return formats::float_from(rank >> 31 != 0 ? rank & 0x7FFF'FFFFU : ~rank); }
+
+// Without a bias, experts rank by their logits: every scoring keeps that order, and logits never saturate into ties.
+MOEFUSE_HD Rank biased_rank(float logit, float bias, Scoring scoring, SoftmaxTerms softmax) {
+  return rank_of(score_of(logit, scoring, softmax) + bias);
+}
+
+// Takes in a group's experts in any order.
+class GroupRank {
+ public:
+  MOEFUSE_HD void add(Rank rank) {
+    const Rank loser = rank < best_ ? rank : best_;
+    best_ = rank < best_ ? best_ : rank;
+    second_ = loser < second_ ? second_ : loser;
+  }
+
+  [[nodiscard]] MOEFUSE_HD Rank result(bool biased) const {
+    return biased && second_ != kOutOfRace ? rank_of(value_of(best_) + value_of(second_)) : best_;
+  }
+
+ private:
+  Rank best_ = kOutOfRace;
+  Rank second_ = kOutOfRace;
+};
+
+// A token id or an entry that is out of range gives -1.
+MOEFUSE_HD int hashed_expert(const backend::RouteCall& call, std::int64_t token, int slot) {
+  const std::int64_t token_id = formats::load_int(call.token_ids, 0, token);
+  if (token_id < 0 || token_id >= call.vocabulary) return -1;
+  const std::int64_t expert = formats::load_int(call.hash_table, 0, token_id, slot);
+  return expert >= 0 && expert < call.experts ? static_cast<int>(expert) : -1;
+}
+
+// The tiny term keeps the weights finite when all chosen scores underflow.
+MOEFUSE_HD float weight_of(const backend::RouteCall& call, int expert, float score, float chosen_sum) {
+  if (expert < 0) return 0;
+  const float share = call.config.normalize ? score / (chosen_sum + 1e-20F) : score;
+  return (call.expert_scale == nullptr ? share : share * call.expert_scale[expert]) * call.config.scale;
+}
+
+}  // namespace moefuse::routing
