@@ -1,0 +1,168 @@
+// A panel times a few tokens or many. Both paths run accumulate(), so they give the same bits.
+
+namespace moefuse::cpu::HWY_NAMESPACE {
+
+// Up to this many tokens, weights go from the decoder's registers straight into the sums.
+inline constexpr int kFusedTokens = 2;
+// Beyond, a block of columns is decoded into the L1 cache once, and tiles of tokens fill the registers with sums.
+inline constexpr int kBlockCols = 128;
+inline constexpr int kTileTokens = kLanes == 16 ? 6 : 3;
+inline constexpr int kSmallestGroup = 16;
+// The hardware's prefetchers stop at the end of each page.
+inline constexpr int kPrefetchDistance = 4096;
+
+HWY_INLINE void prefetch(const void* first, std::size_t offset, std::size_t bytes) {
+  for (std::size_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(static_cast<const char*>(first) + offset + i);
+}
+
+// One slice of one group, read from its packed form.
+template <class C>
+struct PackedSlice {
+  static constexpr unsigned kUnroll = C::kUnroll;
+  static constexpr unsigned cols() { return C::kCols; }
+  [[nodiscard]] HWY_INLINE Quad weights(unsigned col) const { return C::weights(*group, col, lane); }
+  [[nodiscard]] HWY_INLINE Quad scales() const { return C::scales(*group, lane); }
+
+  const C::Group* group;
+  int lane;
+};
+
+// The same, once decoded.
+struct DecodedSlice {
+  static constexpr unsigned kUnroll = 4;
+  [[nodiscard]] unsigned cols() const { return count; }
+  [[nodiscard]] HWY_INLINE const Quad& weights(unsigned col) const { return columns[col]; }
+  [[nodiscard]] HWY_INLINE const Quad& scales() const { return *group_scales; }
+
+  const Quad* columns;
+  const Quad* group_scales;
+  unsigned count;
+};
+
+// Adds one group of one slice to the sums of kTokens tokens.
+template <int kTokens, class Slice>
+HWY_INLINE void accumulate(const Slice& slice, const float* const* operands, int first_col, PerRow<float>* sums,
+                           int lane) {
+  std::array<const float*, kTokens> x;
+  std::array<Quad, kTokens> partial;
+#pragma GCC unroll 8
+  for (int t = 0; t < kTokens; ++t) {
+    x[t] = operands[t] + first_col;
+    partial[t] = {hn::Zero(kFloats), hn::Zero(kFloats), hn::Zero(kFloats), hn::Zero(kFloats)};
+  }
+  const unsigned steps = slice.cols() / Slice::kUnroll;
+#pragma GCC unroll 1
+  for (unsigned step = 0; step < steps; ++step) {
+#pragma GCC unroll 8
+    for (unsigned i = 0; i < Slice::kUnroll; ++i) {
+      const unsigned col = (step * Slice::kUnroll) + i;
+      const Quad& weights = slice.weights(col);
+#pragma GCC unroll 32
+      for (int j = 0; j < kQuadVectors * kTokens; ++j) {
+        Floats& sum = partial[j % kTokens][j / kTokens];
+        sum = hn::MulAdd(weights[j / kTokens], hn::Set(kFloats, x[j % kTokens][col]), sum);
+      }
+    }
+  }
+  const Quad& scales = slice.scales();
+#pragma GCC unroll 32
+  for (int j = 0; j < kQuadVectors * kTokens; ++j) {
+    float* total = &sums[j % kTokens][(j / kTokens * kQuadStride) + lane];
+    const Floats sum = partial[j % kTokens][j / kTokens];
+    hn::Store(hn::MulAdd(sum, scales[j / kTokens], hn::Load(kFloats, total)), kFloats, total);
+  }
+}
+
+template <class C, int kTokens>
+void multiply_fused(const PanelProduct& product) {
+  const auto* group = reinterpret_cast<const C::Group*>(product.groups);
+  const float* const* operands = product.operands.data();
+  PerRow<float>* sums = product.sums;
+  for (int col = 0, cols = product.cols; col < cols; col += C::kCols, ++group) {
+#pragma GCC unroll 1
+    for (int lane = 0; lane < kQuadStride; lane += kLanes) {
+      constexpr std::size_t kSliceBytes = sizeof(*group) * kLanes / kQuadStride;
+      prefetch(group, kPrefetchDistance + (lane / kLanes * kSliceBytes), kSliceBytes);
+      accumulate<kTokens>(PackedSlice<C>{group, lane}, operands, col, sums, lane);
+    }
+  }
+}
+
+// Consecutive groups of one slice, in FP32.
+struct DecodedBlock {
+  std::array<Quad, kBlockCols> columns;
+  std::array<Quad, kBlockCols / kSmallestGroup> scales;
+  int first_col;
+  int groups;
+  int group_cols;
+  int lane;
+};
+
+template <class C>
+void decode(const typename C::Group* __restrict groups, DecodedBlock& __restrict block) {
+  static_assert(kBlockCols % C::kCols == 0 && C::kCols % kSmallestGroup == 0);
+  for (int g = 0, count = block.groups, lane = block.lane; g < count; ++g) {
+    block.scales[g] = C::scales(groups[g], lane);
+#pragma GCC unroll 1
+    for (unsigned step = 0; step < C::kCols / C::kUnroll; ++step) {
+#pragma GCC unroll 8
+      for (unsigned i = 0; i < C::kUnroll; ++i) {
+        const unsigned col = (step * C::kUnroll) + i;
+        block.columns[(g * C::kCols) + col] = C::weights(groups[g], col, lane);
+      }
+    }
+  }
+}
+
+// Takes `tokens` tokens, or kTokens if there are more.
+template <int kTokens>
+void multiply_tile(const DecodedBlock& block, const float* const* operands, int tokens, PerRow<float>* sums) {
+  if constexpr (kTokens > 1) {
+    if (tokens < kTokens) return multiply_tile<kTokens - 1>(block, operands, tokens, sums);
+  }
+  for (int g = 0; g < block.groups; ++g) {
+    const int col = g * block.group_cols;
+    const DecodedSlice slice{&block.columns[col], &block.scales[g], static_cast<unsigned>(block.group_cols)};
+    accumulate<kTokens>(slice, operands, block.first_col + col, sums, block.lane);
+  }
+}
+
+// Each tile also fetches its share of the packed bytes that come next, so that memory works while the FMA units do.
+inline void multiply_block(const DecodedBlock& block, const PanelProduct& product,
+                           std::span<const std::byte> upcoming) {
+  const int tokens = static_cast<int>(product.operands.size());
+  const int tiles = formats::ceil_div(tokens, kTileTokens);
+  const std::size_t share = formats::ceil_div<std::size_t>(upcoming.size(), tiles);
+  for (int tile = 0; tile < tiles; ++tile) {
+    const int first = tile * kTileTokens;
+    prefetch(upcoming.data(), tile * share, share);
+    multiply_tile<kTileTokens>(block, &product.operands[first], tokens - first, product.sums + first);
+  }
+}
+
+template <class C>
+void multiply_blocked(const PanelProduct& product) {
+  DecodedBlock block;
+  block.group_cols = C::kCols;
+  const auto* groups = reinterpret_cast<const C::Group*>(product.groups);
+  for (block.first_col = 0; block.first_col < product.cols; block.first_col += kBlockCols, groups += block.groups) {
+    block.groups = std::min(kBlockCols, product.cols - block.first_col) / C::kCols;
+    constexpr std::size_t kSliceBytes = sizeof(*groups) * (kBlockCols / C::kCols) * kLanes / kQuadStride;
+    const auto* upcoming = reinterpret_cast<const std::byte*>(groups + block.groups);
+    for (block.lane = 0; block.lane < kQuadStride; block.lane += kLanes, upcoming += kSliceBytes) {
+      decode<C>(groups, block);
+      multiply_block(block, product, {upcoming, kSliceBytes});
+    }
+  }
+}
+
+template <class C>
+void multiply(const PanelProduct& product) {
+  switch (product.operands.size()) {
+    case 1: return multiply_fused<C, 1>(product);
+    case kFusedTokens: return multiply_fused<C, kFusedTokens>(product);
+    default: return multiply_blocked<C>(product);
+  }
+}
+
+}  // namespace moefuse::cpu::HWY_NAMESPACE
