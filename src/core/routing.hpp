@@ -66,21 +66,19 @@ MOEFUSE_HD Rank biased_rank(float logit, float bias, Scoring scoring, SoftmaxTer
 }
 
 // Takes in a group's experts in any order.
-class GroupRank {
- public:
+struct GroupRank {
+  Rank best = kOutOfRace;
+  Rank second = kOutOfRace;
+
   MOEFUSE_HD void add(Rank rank) {
-    const Rank loser = rank < best_ ? rank : best_;
-    best_ = rank < best_ ? best_ : rank;
-    second_ = loser < second_ ? second_ : loser;
+    const Rank loser = rank < best ? rank : best;
+    best = rank < best ? best : rank;
+    second = loser < second ? second : loser;
   }
 
   [[nodiscard]] MOEFUSE_HD Rank result(bool biased) const {
-    return biased && second_ != kOutOfRace ? rank_of(value_of(best_) + value_of(second_)) : best_;
+    return biased && second != kOutOfRace ? rank_of(value_of(best) + value_of(second)) : best;
   }
-
- private:
-  Rank best_ = kOutOfRace;
-  Rank second_ = kOutOfRace;
 };
 
 // A token id or an entry that is out of range gives -1.

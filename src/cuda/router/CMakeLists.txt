@@ -1,0 +1,1 @@
+target_sources(moefuse PRIVATE logits.cu route.cu router.cpp)
