@@ -68,6 +68,8 @@ struct ModelInfo {
   std::vector<LayerInfo> layers;  // the MoE layers
   // Why the layers cannot run as a whole MoE, or empty if they can. Their routed experts load either way.
   std::string routed_only;
+  // Why no layer can be loaded, as with integer weights, or empty. The layers then list no banks.
+  std::string unsupported;
 };
 
 struct BankWeights {
@@ -110,7 +112,7 @@ class Checkpoint {
   // The name of the layer's MoE block, such as "model.layers.3.mlp".
   [[nodiscard]] std::string block_name(int layer) const;
 
-  // `options.device` is ignored.
+  // `options.device` is ignored. A routed_only model gives its routed banks and nothing else.
   [[nodiscard]] LayerWeights weights(int layer, const LoadOptions& options = {}) const;
 
   [[nodiscard]] MoE load(int layer, const LoadOptions& options = {}) const;

@@ -1,0 +1,133 @@
+#include "moefuse/checkpoint.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <charconv>
+#include <mutex>
+#include <set>
+#include <stdexcept>
+#include <utility>
+
+#include "checkpoint/layer_reader.hpp"
+#include "moefuse/error.hpp"
+
+namespace moefuse {
+namespace {
+
+// "3 to 60", or "1, 3, 6" for layers with gaps between them.
+std::string list_layers(const std::vector<LayerInfo>& layers) {
+  if (layers.empty()) return "none";
+  if (layers.size() > 2 && layers.back().index - layers.front().index + 1 == std::ssize(layers)) {
+    return fmt::format("{} to {}", layers.front().index, layers.back().index);
+  }
+  std::vector<std::string> indices;
+  indices.reserve(layers.size());
+  for (const LayerInfo& layer : layers) indices.push_back(std::to_string(layer.index));
+  return checkpoint::join(indices, ", ");
+}
+
+// Whether a name inside a block, such as "experts.7.w1.weight", belongs to an expert outside the range.
+bool is_foreign(std::string_view name, checkpoint::Range experts) {
+  constexpr std::string_view kExperts = "experts.";
+  int id = experts.first;
+  if (name.starts_with(kExperts)) std::from_chars(name.data() + kExperts.size(), name.data() + name.size(), id);
+  return id < experts.first || id >= experts.end();
+}
+
+}  // namespace
+
+struct Checkpoint::State {
+  explicit State(const std::filesystem::path& path)
+      : config(checkpoint::Config::read(path)), folder(std::filesystem::absolute(path)) {}
+
+  // An empty folder is looked at again, since its weights may have been fetched meanwhile.
+  std::shared_ptr<const checkpoint::Shards> shards() const {
+    const std::scoped_lock lock(mutex);
+    if (!known_shards || known_shards->homes().empty()) known_shards = std::make_shared<checkpoint::Shards>(folder);
+    return known_shards;
+  }
+
+  checkpoint::LayerReader read(const LayerInfo& layer, const LoadOptions& options) const {
+    if (!config.info.unsupported.empty()) throw CheckpointError(config.info.unsupported);
+    return {shards(), config, layer, options};
+  }
+
+  checkpoint::Config config;
+  std::filesystem::path folder;
+  mutable std::mutex mutex;
+  mutable std::shared_ptr<const checkpoint::Shards> known_shards;
+};
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder) : state_(std::make_shared<State>(folder)) {}
+
+const ModelInfo& Checkpoint::info() const { return state_->config.info; }
+
+const LayerInfo& Checkpoint::layer(int index) const {
+  const std::vector<LayerInfo>& layers = info().layers;
+  const auto found = std::find_if(layers.begin(), layers.end(), [&](const LayerInfo& l) { return l.index == index; });
+  if (found == layers.end()) {
+    throw std::invalid_argument(
+        fmt::format("layer is {}; expected one of the model's MoE layers: {}", index, list_layers(layers)));
+  }
+  return *found;
+}
+
+std::string Checkpoint::block_name(int layer) const {
+  return checkpoint::find_block(*state_->shards(), *state_->config.family, this->layer(layer).index);
+}
+
+std::vector<std::string> Checkpoint::files(int layer, Shard expert_parallel) const {
+  const std::string prefix = block_name(layer) + ".";
+  const checkpoint::Range experts = checkpoint::experts_of(expert_parallel, info().experts);
+  const auto shards = state_->shards();
+  const auto& homes = shards->homes();
+  if (homes.empty()) return {std::string(checkpoint::kSingleShard)};
+
+  std::set<std::string> files;
+  for (auto home = homes.lower_bound(prefix); home != homes.end() && home->first.starts_with(prefix); ++home) {
+    if (!is_foreign(std::string_view(home->first).substr(prefix.size()), experts)) files.insert(home->second);
+  }
+  return {files.begin(), files.end()};
+}
+
+LayerWeights Checkpoint::weights(int layer, const LoadOptions& options) const {
+  checkpoint::LayerReader reader = state_->read(this->layer(layer), options);
+  if (info().routed_only.empty()) reader.add_router_and_shared_expert();
+  return reader.weights();
+}
+
+RoutedBanks Checkpoint::load_routed(int layer, const LoadOptions& options) const {
+  return state_->read(this->layer(layer), options).pack();
+}
+
+MoE Checkpoint::load(int layer, const LoadOptions& options) const {
+  if (!info().routed_only.empty()) {
+    checkpoint::fail(state_->folder / checkpoint::kConfigFile,
+                     fmt::format("a layer of {} cannot run as a whole, because {}; load its routed experts alone",
+                                 checkpoint::literal(info().family), info().routed_only));
+  }
+  checkpoint::LayerReader reader = state_->read(this->layer(layer), options);
+  reader.add_router_and_shared_expert();
+  RoutedBanks packed = reader.pack();
+
+  // Copied on the CPU too, so that a loaded layer no longer depends on the files.
+  const auto own = [&](const TensorView& view) -> TensorView {
+    return view.present() ? packed.owned.emplace_back(copy_to(view, options.device)) : TensorView();
+  };
+  const LayerWeights& host = reader.weights();
+  const Projection projection{.weight = own(host.projection.weight), .bias = own(host.projection.bias)};
+  const RouterTables tables{.bias = own(host.tables.bias), .hash_table = own(host.tables.hash_table)};
+  const TensorView shared_gate = own(host.shared_gate);
+  return MoE({.projection = projection,
+              .router = Router(host.router, tables),
+              .banks = std::move(packed.banks),
+              .shared_gate = shared_gate,
+              .owned = std::move(packed.owned)});
+}
+
+MoE MoE::from_checkpoint(const std::filesystem::path& folder, int layer, const LoadOptions& options) {
+  return Checkpoint(folder).load(layer, options);
+}
+
+}  // namespace moefuse
