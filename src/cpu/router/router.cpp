@@ -62,8 +62,9 @@ void logits_tile(const LogitsCall& call, std::int64_t first_token, int first_row
       for (int t = 0; t < tokens; ++t) sums[t][r] += dot(x[t], weight);
     }
   }
-  for (int t = 0; t < tokens; ++t) {
-    for (int r = 0; r < rows; ++r) routing::store_logit(call, first_token + t, first_row + r, sums[t][r]);
+  for (int r = 0; r < rows; ++r) {
+    const routing::LogitColumn column(call, first_row + r);
+    for (int t = 0; t < tokens; ++t) column.store(first_token + t, sums[t][r]);
   }
 }
 

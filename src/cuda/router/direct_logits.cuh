@@ -12,29 +12,19 @@ struct DirectLogits {
   static constexpr int kGroups = kSize / 8;
   using Step = Operands<Product, kGroups, kGroups>;
   using Weights = typename Product::Weights;
-  static constexpr int kFragments = Step::kTokenPairs * kGroups;
   static constexpr int kWeightVectors = kGroups * sizeof(Weights) / sizeof(uint4);
   // Steps loaded before any is used: as many as fit in the registers that the sums leave.
   static constexpr int kDepth = kWeightVectors >= 8 ? 1 : 16 / kWeightVectors;
 
-  struct Shared {
-    float4 sums[kSplits][kFragments][kLanes];
-  };
+  using Shared = TileSums<kSize, kSplits>;
 
-  __device__ static void run(const LogitsParams& params, const Tile& tile, Shared& shared) {
+  __device__ static const Shared& sum(const LogitsParams& params, const Tile& tile, Shared& shared) {
     const int warp = static_cast<int>(threadIdx.x) / kLanes;
     const int lane = static_cast<int>(threadIdx.x) % kLanes;
     typename Step::Sums sums{};
     sum_range(params, tile, warp, lane, sums);
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) shared.sums[warp][i][lane] = sums[i / kGroups][i % kGroups];
-    __syncthreads();
-
-    for (int i = warp; i < kFragments; i += kSplits) {
-      float4 total{};
-      for (const auto& split : shared.sums) add_to(total, split[i][lane]);
-      tile.store(params.call, i / kGroups * 16, i % kGroups * 8, total);
-    }
+    shared.put(warp, 0, 0, sums);
+    return shared;
   }
 
  private:

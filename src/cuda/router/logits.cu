@@ -23,11 +23,19 @@ __global__ void __launch_bounds__(kLogitsThreads, 1) logits_kernel(const __grid_
   const Tile tile = Tile::of_block(params, Method::kTileSize);
   // With few tokens the time is memory latency, so the weights set out while the kernel ahead is still running.
   if (Method::kTileSize <= 16 && tile.first_token == 0) {
-    for (int row = 0; row < tile.rows; ++row)
-      prefetch_to_l2(tile.weights(call, row), call.hidden * size_of(call.weight.dtype));
+#pragma unroll 1
+    for (int row = 0; row < tile.rows; ++row) {
+      prefetch_to_l2(tile.weights(call, row), call.hidden * routing::element_bytes(call.weight));
+    }
   }
   cudaGridDependencySynchronize();
-  Method::run(params, tile, *reinterpret_cast<typename Method::Shared*>(shared_memory));
+
+  // Made first, so that its bias arrives while the sums are taken.
+  const int row = min(static_cast<int>(threadIdx.x) % Method::kTileSize, tile.rows - 1);
+  const routing::LogitColumn column(call, tile.first_row + row);
+  const auto& sums = Method::sum(params, tile, *reinterpret_cast<typename Method::Shared*>(shared_memory));
+  __syncthreads();
+  sums.store(tile, column);
 }
 
 struct Kernel {

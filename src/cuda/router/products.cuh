@@ -49,20 +49,6 @@ struct Tile {
   [[nodiscard]] __device__ const std::byte* weights(const backend::LogitsCall& call, int index) const {
     return routing::weight_row(call, first_row + min(index, rows - 1));
   }
-
-  // A lane's part of the 16 tokens by 8 rows that start at these indices.
-  __device__ void store(const backend::LogitsCall& call, int token_index, int row_index, float4 sums) const {
-    const int lane = static_cast<int>(threadIdx.x) % kLanes;
-    const auto store_one = [&](int down, int across, float sum) {
-      const int token = token_index + (lane / 4) + down;
-      const int row = row_index + (lane % 4 * 2) + across;
-      if (token < tokens && row < rows) routing::store_logit(call, first_token + token, first_row + row, sum);
-    };
-    store_one(0, 0, sums.x);
-    store_one(0, 1, sums.y);
-    store_one(8, 0, sums.z);
-    store_one(8, 1, sums.w);
-  }
 };
 
 __device__ __forceinline__ void add_to(float4& total, float4 part) {
@@ -127,6 +113,40 @@ struct Operands {
       for (int group = 0; group < kRowGroups; ++group) {
         Product::accumulate(sums[pair][group], tokens[2 * pair], tokens[(2 * pair) + 1], weights[group], token_type);
       }
+    }
+  }
+};
+
+// A tile's sums on their way out, in kParts parts to be added in order.
+template <int kSize, int kParts>
+struct TileSums {
+  // An mma always has 16 tokens. The padding keeps the four tokens that half a warp stores to in different banks.
+  float sums[kParts][kSize < 16 ? 16 : kSize][kSize | 8];
+
+  // A warp's sums, which start at these indices.
+  template <int kTokenPairs, int kRowGroups>
+  __device__ __forceinline__ void put(int part, int first_token, int first_row,
+                                      const float4 (&values)[kTokenPairs][kRowGroups]) {
+    const int lane = static_cast<int>(threadIdx.x) % kLanes;
+#pragma unroll
+    for (int i = 0; i < kTokenPairs * kRowGroups; ++i) {
+      const float4 value = values[i / kRowGroups][i % kRowGroups];
+      const int token = first_token + (i / kRowGroups * 16) + (lane / 4);
+      const int row = first_row + (i % kRowGroups * 8) + (lane % 4 * 2);
+      *reinterpret_cast<float2*>(&sums[part][token][row]) = {value.x, value.y};
+      *reinterpret_cast<float2*>(&sums[part][token + 8][row]) = {value.z, value.w};
+    }
+  }
+
+  // Thread i stores weight row i % kSize, whose column this is.
+  __device__ void store(const Tile& tile, const routing::LogitColumn& column) const {
+    const int row = static_cast<int>(threadIdx.x) % kSize;
+    if (row >= tile.rows) return;
+#pragma unroll 2
+    for (int token = static_cast<int>(threadIdx.x) / kSize; token < tile.tokens; token += kLogitsThreads / kSize) {
+      float total = 0;
+      for (const auto& part : sums) total += part[token][row];
+      column.store(tile.first_token + token, total);
     }
   }
 };

@@ -35,6 +35,20 @@ __device__ __forceinline__ void for_own(int count, const F& f) {
   }
 }
 
+// Sets this lane's entries to f(index). A batch is computed before any of it is stored, since the compiler would not
+// move one entry's loads above the store of the entry before.
+template <class F>
+__device__ __forceinline__ void assign_own(Rank* ranks, int count, const F& f) {
+#pragma unroll 1
+  for (int first = lane_id(); first < padded(count); first += kWarpBatch) {
+    Rank batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) batch[i] = f(first + (i * kLanes));
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) ranks[first + (i * kLanes)] = first + (i * kLanes) < count ? batch[i] : kOutOfRace;
+  }
+}
+
 // Takes the `take` best out of the race, and gives lane s the index of the s-th, or -1. It touches only a lane's own
 // entries, so it needs no barrier.
 __device__ int take_best(Rank* ranks, int count, int take) {
@@ -101,13 +115,18 @@ class Race {
   // Lane s gets the expert of slot s.
   [[nodiscard]] __device__ int choose(SoftmaxTerms softmax) const {
     const RouterConfig& config = call_.config;
-    const auto rank_all = [&](const auto& rank) {
-      for_own(call_.experts, [&](int e) { ranks_[e] = e < call_.experts ? rank(e) : kOutOfRace; });
+    const auto rank_biased = [&](Scoring constant) {
+      assign_own(ranks_, call_.experts,
+                 [&](int e) { return routing::biased_rank(logits_[e], biases_[e], constant, softmax); });
     };
     if (call_.bias == nullptr) {
-      rank_all([&](int e) { return routing::rank_of(logits_[e]); });
+      assign_own(ranks_, call_.experts, [&](int e) { return routing::rank_of(logits_[e]); });
     } else {
-      rank_all([&](int e) { return routing::biased_rank(logits_[e], biases_[e], config.scoring, softmax); });
+      switch (config.scoring) {
+        case Scoring::kSoftmax: rank_biased(Scoring::kSoftmax); break;
+        case Scoring::kSigmoid: rank_biased(Scoring::kSigmoid); break;
+        case Scoring::kSqrtSoftplus: rank_biased(Scoring::kSqrtSoftplus); break;
+      }
     }
     if (config.top_groups < config.groups) keep_best_groups();
     return take_best(ranks_, call_.experts, config.top_k);
@@ -141,11 +160,12 @@ class Race {
     constexpr int kLanesPerGroup = 4;
     const int groups = call_.config.groups;
     const int size = call_.experts / groups;
-    for_own(groups, [&](int group) { group_ranks_[group] = kOutOfRace; });
+    assign_own(group_ranks_, groups, [](int /*group*/) { return kOutOfRace; });
     __syncwarp();  // here and below, lanes go on to entries that others wrote
     for (int first = 0; first < groups; first += kLanes / kLanesPerGroup) {
       const int group = min(first + (lane_id() / kLanesPerGroup), groups - 1);
       routing::GroupRank rank;
+#pragma unroll 4
       for (int i = lane_id() % kLanesPerGroup; i < size; i += kLanesPerGroup) rank.add(ranks_[(group * size) + i]);
       for (int distance = 1; distance < kLanesPerGroup; distance *= 2) {
         const routing::GroupRank own = rank;
@@ -157,8 +177,10 @@ class Race {
     __syncwarp();
     take_best(group_ranks_, groups, call_.config.top_groups);
     __syncwarp();
-    for_own(call_.experts, [&](int e) {
-      if (group_ranks_[min(e / size, groups - 1)] != kOutOfRace) ranks_[e] = kOutOfRace;
+    assign_own(ranks_, call_.experts, [&](int e) {
+      const Rank rank = ranks_[e];
+      const bool group_taken = group_ranks_[min(e / size, groups - 1)] == kOutOfRace;
+      return group_taken ? rank : kOutOfRace;
     });
   }
 

@@ -18,11 +18,12 @@ struct StagedLogits {
     uint4 tokens[kTileSize][kRuns];
     uint4 weights[kTileSize][kRuns];
   };
-  struct Shared {
+  union Shared {
     Stage ring[kStages];
+    TileSums<kTileSize, 1> result;
   };
 
-  __device__ static void run(const LogitsParams& params, const Tile& tile, Shared& shared) {
+  __device__ static const auto& sum(const LogitsParams& params, const Tile& tile, Shared& shared) {
     const backend::LogitsCall& call = params.call;
     const int warp = static_cast<int>(threadIdx.x) / kLanes;
     const int first_token = warp / 4 * 64;
@@ -46,9 +47,9 @@ struct StagedLogits {
 #pragma unroll
       for (int i = 0; i < 16; ++i) add_to(totals[i / 4][i % 4], sums[i / 4][i % 4]);
     }
-#pragma unroll
-    for (int i = 0; i < 16; ++i)
-      tile.store(call, first_token + (i / 4 * 16), first_row + (i % 4 * 8), totals[i / 4][i % 4]);
+    __syncthreads();  // the result takes the ring's place
+    shared.result.put(0, first_token, first_row, totals);
+    return shared.result;
   }
 
  private:
