@@ -92,8 +92,10 @@ struct LayerWeights {
 // Routed experts, packed and ready for forward(banks, ...).
 struct RoutedBanks {
   std::vector<Bank> banks;
-  std::vector<Tensor> owned;  // the banks' expert maps
+  std::vector<Tensor> owned;  // memory that the banks point into
 };
+
+using Allocate = decltype(QuantizeOptions::allocate);
 
 // Opening one reads the configuration alone. Shards are mapped when needed, so only those must be present.
 // Calls are thread-safe.
@@ -115,8 +117,10 @@ class Checkpoint {
   // `options.device` is ignored. A routed_only model gives its routed banks and nothing else.
   [[nodiscard]] LayerWeights weights(int layer, const LoadOptions& options = {}) const;
 
-  [[nodiscard]] MoE load(int layer, const LoadOptions& options = {}) const;
-  [[nodiscard]] RoutedBanks load_routed(int layer, const LoadOptions& options = {}) const;
+  // Neither result depends on the files. All its memory comes from `allocate`, called on this thread, if that is given.
+  [[nodiscard]] MoE load(int layer, const LoadOptions& options = {}, const Allocate& allocate = {}) const;
+  [[nodiscard]] RoutedBanks load_routed(int layer, const LoadOptions& options = {},
+                                        const Allocate& allocate = {}) const;
 
  private:
   struct State;

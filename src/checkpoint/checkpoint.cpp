@@ -97,11 +97,12 @@ LayerWeights Checkpoint::weights(int layer, const LoadOptions& options) const {
   return reader.weights();
 }
 
-RoutedBanks Checkpoint::load_routed(int layer, const LoadOptions& options) const {
-  return state_->read(this->layer(layer), options).pack();
+RoutedBanks Checkpoint::load_routed(int layer, const LoadOptions& options, const Allocate& allocate) const {
+  checkpoint::DeviceMemory memory(options.device, allocate);
+  return {.banks = state_->read(this->layer(layer), options).pack(memory), .owned = std::move(memory.owned)};
 }
 
-MoE Checkpoint::load(int layer, const LoadOptions& options) const {
+MoE Checkpoint::load(int layer, const LoadOptions& options, const Allocate& allocate) const {
   if (!info().routed_only.empty()) {
     checkpoint::fail(state_->folder / checkpoint::kConfigFile,
                      fmt::format("a layer of {} cannot run as a whole, because {}; load its routed experts alone",
@@ -109,21 +110,15 @@ MoE Checkpoint::load(int layer, const LoadOptions& options) const {
   }
   checkpoint::LayerReader reader = state_->read(this->layer(layer), options);
   reader.add_router_and_shared_expert();
-  RoutedBanks packed = reader.pack();
-
-  // Copied on the CPU too, so that a loaded layer no longer depends on the files.
-  const auto own = [&](const TensorView& view) -> TensorView {
-    return view.present() ? packed.owned.emplace_back(copy_to(view, options.device)) : TensorView();
-  };
   const LayerWeights& host = reader.weights();
-  const Projection projection{.weight = own(host.projection.weight), .bias = own(host.projection.bias)};
-  const RouterTables tables{.bias = own(host.tables.bias), .hash_table = own(host.tables.hash_table)};
-  const TensorView shared_gate = own(host.shared_gate);
-  return MoE({.projection = projection,
-              .router = Router(host.router, tables),
-              .banks = std::move(packed.banks),
-              .shared_gate = shared_gate,
-              .owned = std::move(packed.owned)});
+  checkpoint::DeviceMemory memory(options.device, allocate);
+  return MoE(
+      {.projection = {.weight = memory.copy_of(host.projection.weight), .bias = memory.copy_of(host.projection.bias)},
+       .router = Router(host.router, {.bias = memory.copy_of(host.tables.bias),
+                                      .hash_table = memory.copy_of(host.tables.hash_table)}),
+       .banks = reader.pack(memory),
+       .shared_gate = memory.copy_of(host.shared_gate),
+       .owned = std::move(memory.owned)});
 }
 
 MoE MoE::from_checkpoint(const std::filesystem::path& folder, int layer, const LoadOptions& options) {

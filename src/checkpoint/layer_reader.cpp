@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
 #include <utility>
 
@@ -18,17 +19,34 @@ void widen_mxfp8(TensorSource& source, Linear& linear) {
 }
 
 // A run of ids needs no map.
-Placement place(const BankWeights& bank, int experts, Device device, std::vector<Tensor>& owned) {
+Placement place(const BankWeights& bank, int experts, DeviceMemory& memory) {
   if (bank.shared) return {};
   if (bank.ids.back() - bank.ids.front() + 1 == std::ssize(bank.ids)) return {.first_expert = bank.ids.front()};
   const Tensor map(DType::kI32, {experts});
   const std::span<std::int32_t> slots = map.values<std::int32_t>();
   std::fill(slots.begin(), slots.end(), -1);
   for (int slot = 0; slot < std::ssize(bank.ids); ++slot) slots[bank.ids[slot]] = slot;
-  return {.expert_map = owned.emplace_back(copy_to(map, device))};
+  return {.expert_map = memory.copy_of(map)};
 }
 
 }  // namespace
+
+MutableView DeviceMemory::make(DType dtype, std::span<const std::int64_t> shape) {
+  return owned.emplace_back(allocate_ ? allocate_(dtype, shape, device_) : Tensor(dtype, shape, device_));
+}
+
+Experts DeviceMemory::bank(const ExpertsConfig& config) {
+  if (!allocate_) return {config, device_};  // owns its weights, so a copy of it may outlive the layer
+  const auto row_bytes = static_cast<std::int64_t>(packed_bytes(config, device_));
+  return {config, make(DType::kU8, std::array<std::int64_t, 2>{config.experts, row_bytes})};
+}
+
+TensorView DeviceMemory::copy_of(const TensorView& host) {
+  if (!host.present()) return {};
+  const MutableView own = make(host.dtype, host.sizes());
+  copy(host, own);
+  return own;
+}
 
 LayerReader::LayerReader(std::shared_ptr<const Shards> shards, const Config& config, const LayerInfo& layer,
                          const LoadOptions& options)
@@ -212,9 +230,9 @@ void LayerReader::refuse(const StoredExpert& expert, std::string_view reason) co
   source_->refuse(expert.up.name, fmt::format("is part of an expert that cannot be run: {}", reason));
 }
 
-Experts LayerReader::pack_bank(std::size_t bank_index) const {
+Experts LayerReader::pack_bank(std::size_t bank_index, DeviceMemory& memory) const {
   const BankWeights& bank = weights_.banks[bank_index];
-  Experts experts(bank.config, options_.device);
+  Experts experts = memory.bank(bank.config);
   for (int slot = 0; slot < bank.config.experts; ++slot) {
     try {
       experts.load(slot, bank.experts[slot]);
@@ -226,15 +244,14 @@ Experts LayerReader::pack_bank(std::size_t bank_index) const {
   return experts;
 }
 
-RoutedBanks LayerReader::pack() const {
-  RoutedBanks packed;
-  for (std::size_t index = 0; index < weights_.banks.size(); ++index) {
-    const BankWeights& bank = weights_.banks[index];
-    packed.banks.push_back({.experts = pack_bank(index),
-                            .placement = place(bank, config_.info.experts, options_.device, packed.owned),
-                            .shared = bank.shared});
+std::vector<Bank> LayerReader::pack(DeviceMemory& memory) const {
+  std::vector<Bank> banks;
+  for (const BankWeights& bank : weights_.banks) {
+    banks.push_back({.experts = pack_bank(banks.size(), memory),
+                     .placement = place(bank, config_.info.experts, memory),
+                     .shared = bank.shared});
   }
-  return packed;
+  return banks;
 }
 
 }  // namespace moefuse::checkpoint

@@ -9,6 +9,24 @@
 
 namespace moefuse::checkpoint {
 
+// Makes the tensors that a loaded layer keeps.
+class DeviceMemory {
+ public:
+  DeviceMemory(Device device, const Allocate& allocate) : device_(device), allocate_(allocate) {}
+
+  Experts bank(const ExpertsConfig& config);
+  // An absent view stays absent.
+  TensorView copy_of(const TensorView& host);
+
+  std::vector<Tensor> owned;
+
+ private:
+  MutableView make(DType dtype, std::span<const std::int64_t> shape);
+
+  Device device_;
+  const Allocate& allocate_;
+};
+
 class LayerReader {
  public:
   // Finds and checks the routed experts.
@@ -18,7 +36,7 @@ class LayerReader {
   void add_router_and_shared_expert();
 
   [[nodiscard]] const LayerWeights& weights() const { return weights_; }
-  [[nodiscard]] RoutedBanks pack() const;
+  [[nodiscard]] std::vector<Bank> pack(DeviceMemory& memory) const;
 
  private:
   void add_routed_experts();
@@ -27,7 +45,7 @@ class LayerReader {
   void check_formats(const StoredExpert& expert) const;
   void check_tier(const Linear& linear, int id) const;
   void add_expert(std::size_t bank_index, const StoredExpert& expert, Range channels);
-  [[nodiscard]] Experts pack_bank(std::size_t bank_index) const;
+  [[nodiscard]] Experts pack_bank(std::size_t bank_index, DeviceMemory& memory) const;
   [[noreturn]] void refuse(const StoredExpert& expert, std::string_view reason) const;
   [[noreturn]] void blame(const StoredExpert& expert, std::string_view reason) const;
 
