@@ -1,0 +1,5 @@
+foreach(name flashinfer_bench deepseek_v4 nvfp4_w4a4 glm_hybrid softmax_fp16)
+  add_executable(example_${name} ${name}.cpp)
+  target_link_libraries(example_${name} PRIVATE moefuse::moefuse moefuse_reference)
+  add_test(NAME example_${name} COMMAND example_${name})
+endforeach()
