@@ -51,6 +51,19 @@ static double matched_share(const reference::Matrix& actual, const reference::Ma
   return matched / static_cast<double>(actual.values().size());
 }
 
+// Some of the tokens that reach this rank. The others' rows are zero, and would flatter the result.
+static reference::Sample live_sample(const reference::Routing& routing, int offset) {
+  const auto ids = routing.ids.values<std::int32_t>();
+  const auto is_local = [&](int id) { return id >= offset && id < offset + kLocalExperts; };
+  reference::Sample live;
+  for (std::int64_t token = 0; token * kTopK < std::ssize(ids); ++token) {
+    if (std::ranges::any_of(ids.subspan(token * kTopK, kTopK), is_local)) live.push_back(token);
+  }
+  reference::Sample sample = reference::spread_sample(std::ssize(live), 8);
+  for (std::int64_t& token : sample) token = live[token];
+  return sample;
+}
+
 static bool run_workload(const Experts& experts, const Arguments& arguments) {
   const Device device = experts.device();
   const int tokens = static_cast<int>(arguments.hidden_states.shape[0]);
@@ -69,7 +82,7 @@ static bool run_workload(const Experts& experts, const Arguments& arguments) {
   // Like the benchmark's own reference, the oracle leaves the intermediate unquantized.
   const reference::Bank bank{.weights = arguments.weights(), .placement = arguments.placement()};
   const auto routing = reference::route(reference::read(arguments.routing_logits), router.config(), router.tables());
-  const auto sample = reference::spread_sample(tokens, 12);
+  const auto sample = live_sample(routing, arguments.local_expert_offset);
   const auto expected = reference::forward({&bank, 1}, arguments.input(), routing.routes(),
                                            {.sample = sample, .quantize_activations = false});
   const reference::Matrix actual = reference::read(output, sample);

@@ -11,9 +11,7 @@ namespace {
 constexpr int kRowAlignment = 16;
 
 bool has_shape(const TensorView& view, Axes axes) {
-  const auto fits = [](Axis axis, std::int64_t size) {
-    return axis.size == Axis::kAny ? size >= 0 : size == axis.size;
-  };
+  const auto fits = [](Axis axis, std::int64_t size) { return axis.size == Axis::kAny || axis.size == size; };
   return view.rank == static_cast<int>(axes.size()) && std::equal(axes.begin(), axes.end(), view.shape.begin(), fits);
 }
 
@@ -71,12 +69,10 @@ void check_dtype(std::string_view name, const TensorView& view, DTypes dtypes) {
 }
 
 void check_shape(std::string_view name, const TensorView& view, Axes axes) {
+  core::require_memory(view, name);
   if (!has_shape(view, axes)) {
-    if (view.rank < 0 || view.rank > kMaxRank)
-      refuse("{} has rank {}, but must be {}", name, view.rank, shape_text(axes));
     refuse("{} has shape {}, but must be {}", name, core::shape_text(view.sizes()), shape_text(axes));
   }
-  if (view.data == nullptr && view.elements() != 0) refuse("{} is a null pointer, but is not empty", name);
 }
 
 void check_tensor(std::string_view name, const TensorView& view, DTypes dtypes, Axes axes, Device device) {

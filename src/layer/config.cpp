@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <vector>
 
 #include "backend/backend.hpp"
+#include "core/views.hpp"
 #include "core/weights.hpp"
 #include "formats/list.hpp"
 #include "layer/checks.hpp"
@@ -27,8 +29,9 @@ void check_activation(const Activation& activation) {
 
 void check_precision(const formats::FormatInfo& format, Precision precision) {
   if (std::find(format.precisions.begin(), format.precisions.end(), precision) != format.precisions.end()) return;
-  refuse("precision is {}, but {} weights run with {}", to_string(precision), format.name,
-         kPrecisions.list(format.precisions));
+  std::vector<std::string_view> names;
+  for (const Precision supported : format.precisions) names.push_back(to_string(supported));
+  refuse("precision is {}, but {} weights run with {}", to_string(precision), format.name, core::alternatives(names));
 }
 
 void check_grouped_width(std::string_view name, int width, const formats::FormatInfo& format) {

@@ -3,10 +3,9 @@
 
 #include <array>
 #include <cstddef>
-#include <span>
-#include <string>
 #include <string_view>
 
+#include "core/views.hpp"
 #include "layer/checks.hpp"
 
 namespace moefuse::layer {
@@ -25,22 +24,11 @@ struct Names {
     return names[static_cast<std::size_t>(value)];
   }
 
-  // "a, b or c".
-  [[nodiscard]] std::string list(std::span<const Enum> values) const {
-    std::string text(name(values.front()));
-    for (std::size_t i = 1; i < values.size(); ++i) {
-      text.append(i + 1 < values.size() ? ", " : " or ").append(name(values[i]));
-    }
-    return text;
-  }
-
   [[nodiscard]] Enum parse(std::string_view text) const {
-    std::array<Enum, kCount> all{};
     for (std::size_t i = 0; i < kCount; ++i) {
-      all[i] = static_cast<Enum>(i);
-      if (names[i] == text) return all[i];
+      if (names[i] == text) return static_cast<Enum>(i);
     }
-    refuse("{} is \"{}\", but must be {}", noun, text, list(all));
+    refuse("{} is \"{}\", but must be {}", noun, text, core::alternatives(names));
   }
 };
 

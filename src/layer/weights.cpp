@@ -71,8 +71,6 @@ Strided describe_vector(std::string_view name, const TensorView& view, DTypes dt
   if (!view.present()) return {};
   check_dtype(name, view, dtypes);
   check_shape(name, view, axes);
-  // Host memory may be a mapped file, whose tensors start at any byte.
-  if (view.device.is_cuda()) check_tensor(name, view, dtypes, axes, view.device);
   return core::strided(view);
 }
 

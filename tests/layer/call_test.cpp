@@ -12,13 +12,13 @@ MOEFUSE_DEVICE_SUITE(LayerCall);
 
 TEST_P(LayerCall, RefusesWrongTypes) {
   const SmallLayer layer(device());
-  layer.expect_refusal("x is f16; expected bf16", [](Call& c) { c.x.values.dtype = DType::kF16; });
-  layer.expect_refusal("out is f16; expected bf16 or f32", [](Call& c) { c.out.dtype = DType::kF16; });
-  layer.expect_refusal("ids is f32; expected i32 or i64", [](Call& c) { c.routes.ids.dtype = DType::kF32; });
-  layer.expect_refusal("weights is i32", [](Call& c) { c.routes.weights.dtype = DType::kI32; });
-  layer.expect_refusal("add is u8", [](Call& c) { c.options.add = retyped(c.x.values, DType::kU8); });
-  layer.expect_refusal("workspace is f32", [](Call& c) { c.options.launch.workspace.dtype = DType::kF32; });
-  layer.expect_refusal("ids, packed with their weights, is i64",
+  layer.expect_refusal("x has type F16, but must be BF16", [](Call& c) { c.x.values.dtype = DType::kF16; });
+  layer.expect_refusal("out has type F16, but must be BF16 or F32", [](Call& c) { c.out.dtype = DType::kF16; });
+  layer.expect_refusal("ids has type F32, but must be I32 or I64", [](Call& c) { c.routes.ids.dtype = DType::kF32; });
+  layer.expect_refusal("weights has type I32", [](Call& c) { c.routes.weights.dtype = DType::kI32; });
+  layer.expect_refusal("add has type U8", [](Call& c) { c.options.add = retyped(c.x.values, DType::kU8); });
+  layer.expect_refusal("workspace has type F32", [](Call& c) { c.options.launch.workspace.dtype = DType::kF32; });
+  layer.expect_refusal("ids, packed with their weights, has type I64",
                        [](Call& c) { c.routes = {.ids = retyped(c.routes.ids, DType::kI64)}; });
   layer.expect_refusal("needs precision fp8 or mxfp8", [](Call& c) { c.x.values.dtype = DType::kE4M3; });
 
@@ -71,7 +71,7 @@ TEST_P(LayerCall, RefusesRowsThatCannotBeMovedInBulk) {
   layer.expect_refusal("x has a column stride of 2", [](Call& c) { c.x.values.strides[1] = 2; });
   layer.expect_refusal("in rising order", [](Call& c) { c.x.values.strides[0] = -128; });
   layer.expect_refusal("its rows must not overlap", [](Call& c) { c.out.strides[0] = 64; });
-  layer.expect_refusal("must start at a multiple of 4 bytes", [](Call& c) { c.routes.ids = shifted(c.routes.ids, 2); });
+  layer.expect_refusal("start at a multiple of 4 bytes", [](Call& c) { c.routes.ids = shifted(c.routes.ids, 2); });
 }
 
 TEST_P(LayerCall, RefusesBadOptions) {
@@ -93,9 +93,9 @@ TEST_P(LayerCall, RefusesScalesThatDoNotSuitTheInput) {
   layer.expect_refusal("x.scales is missing", [&](Call& c) { c.x = {values}; });
   layer.expect_refusal("x.scales has shape [5, 4], but must be [T = 5, groups = 1]",
                        [&](Call& c) { c.x = {values, scales}; });
-  layer.expect_refusal("x.scales is e8m0; expected f32",
+  layer.expect_refusal("x.scales has type E8M0, but must be F32",
                        [&](Call& c) { c.x = {values, retyped(scales, DType::kE8M0)}; });
-  layer.expect_refusal("x.scales are given, but x is bf16", [&](Call& c) { c.x.scales = scales; });
+  layer.expect_refusal("x.scales are given, but x has type BF16", [&](Call& c) { c.x.scales = scales; });
   layer.expect_refusal("multiple of 16", [&](Call& c) { c.x = {values.slice(1, 0, 120), scales}; });
 }
 
@@ -191,7 +191,7 @@ TEST_P(LayerCall, ChecksGroupedRows) {
   refuses("counts has shape [3], but must be [E = 4]", x, {.counts = counts.slice(0, 0, 3)}, out);
   refuses("x has shape [2, 2, 128], but must be [E = 4, capacity, H]", x.slice(0, 0, 2), {.counts = counts}, out);
   refuses("out has shape [8, 128], but must be [E = 4, capacity = 2, H = 128]", x, {.counts = counts}, flat(out));
-  refuses("out is f32; expected bf16", flat(x), ranges, retyped(flat(out), DType::kF32));
+  refuses("out has type F32, but must be BF16", flat(x), ranges, retyped(flat(out), DType::kF32));
   refuses("evenly spaced", pool.empty(DType::kBF16, {4, 3, 128}).slice(1, 0, 2), {.counts = counts}, out);
   refuses("out overlaps counts", x, {.counts = reshaped(retyped(out, DType::kI32), {4})}, out);
   refuses("workspace has 8 bytes", x, {.counts = counts}, out, {.workspace = pool.dirty_bytes(8)});
@@ -213,7 +213,7 @@ TEST_P(LayerCall, RefusesActivationsThatCannotBeRounded) {
   const MutableView x = pool.normal(DType::kBF16, {2, 48});
   expect_refusal("K is 48, but must be a multiple of 32 for precision mxfp8",
                  [&] { round_activations(x, {.precision = Precision::kMXFP8}); });
-  expect_refusal("x is bf16; expected f16", [&] { round_activations(x, {.precision = Precision::kF16}); });
+  expect_refusal("x has type BF16, but must be F16", [&] { round_activations(x, {.precision = Precision::kF16}); });
   EXPECT_TRUE(bytes_of(round_activations(x, {})) == bytes_of(convert(x, DType::kF32)));
 }
 

@@ -19,7 +19,7 @@ TEST(RouterArguments, RefusesBadConfigurations) {
   refuses("top_groups is 5, but must be from 1 to 4", {.top_k = 2, .groups = 4, .top_groups = 5});
   refuses("scale is inf", {.top_k = 2, .scale = std::numeric_limits<float>::infinity()});
   refuses("9 is no scoring", {.top_k = 2, .scoring = Scoring{9}});
-  refuses("bias is bf16; expected f32", {.top_k = 2}, {.bias = pool.normal(DType::kBF16, {8})});
+  refuses("bias has type BF16, but must be F32", {.top_k = 2}, {.bias = pool.normal(DType::kBF16, {8})});
   refuses("hash_table has shape [9, 3], but must be [vocabulary, top_k = 2]", {.top_k = 2},
           {.hash_table = pool.indices({9, 3}, 8)});
   refuses("the vocabulary of hash_table is 0", {.top_k = 2}, {.hash_table = pool.indices({0, 2}, 8)});
@@ -65,7 +65,7 @@ TEST_P(RouterCall, RefusesProjectionsThatDoNotFit) {
   };
   refuses("x has shape [3, 64], but must be [T, H = 32]", {weight.slice(1, 0, 32)});
   refuses("the hidden size is 60, but must be a multiple of 8", {weight.slice(1, 0, 60)});
-  refuses("x is bf16; expected f16", {retyped(weight, DType::kF16)});
+  refuses("x has type BF16, but must be F16", {retyped(weight, DType::kF16)});
   refuses("logits has shape [3, 8], but must be [T = 3, E = 4]", {weight.slice(0, 0, 4)});
   refuses("projection.bias has shape [7]", {weight, pool.normal(DType::kF32, {7})});
   refuses("logits overlaps projection.bias", {weight, reshaped(logits, {8})});
@@ -92,7 +92,7 @@ struct Rank {
     return result;
   }
 
-  // Runs in place, on a dirty workspace.
+  // Runs in place, on a workspace at an odd address.
   ::testing::AssertionResult works(const std::vector<reference::Bank>& banks, int tokens,
                                    const TensorView& token_ids = {}) {
     const MoE layer(parts(banks));
@@ -103,7 +103,8 @@ struct Rank {
         reference::route(reference::router_logits(x, projection), router.config(), router.tables(), token_ids);
     const reference::Expected expected =
         reference::forward(banks, {x}, routing.routes(), {.scale = 2, .add = add, .sample = sample});
-    const MutableView workspace = pool.dirty_bytes(layer.workspace_bytes(tokens) + 1);
+    const MutableView workspace =
+        pool.empty(DType::kU8, {static_cast<std::int64_t>(layer.workspace_bytes(tokens)) + 1});
     layer.forward(x, x,
                   {.scale = 2, .add = add, .launch = {.workspace = workspace.slice(0, 1, workspace.shape[0] - 1)}},
                   token_ids);
@@ -163,7 +164,7 @@ TEST_P(WholeLayer, RefusesPartsThatDoNotFit) {
   refuses("a layer computes them", [&](MoEParts& p) { p.banks[1].shared_weights = rank.pool.floats({1}); });
   refuses("a bank has hidden size 128, but must have the projection's 256 or more",
           [](MoEParts& p) { p.projection.weight.shape[1] = p.shared_gate.shape[1] = 256; });
-  refuses("projection.weight is f16; expected bf16 or f32",
+  refuses("projection.weight has type F16, but must be BF16 or F32",
           [](MoEParts& p) { p.projection.weight.dtype = p.shared_gate.dtype = DType::kF16; });
 
   const MoE layer(rank.parts({rank.routed}));

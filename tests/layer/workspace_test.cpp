@@ -50,7 +50,8 @@ TEST(Overlap, IsExactForContiguousRows) {
   for (int trial = 0; trial < 20000; ++trial) {
     std::bitset<256> a;
     std::bitset<256> b;
-    ASSERT_EQ(draw(a).overlaps(draw(b)), (a & b).any()) << trial;
+    const bool overlaps = draw(a).overlaps(draw(b));
+    ASSERT_EQ(overlaps, (a & b).any()) << trial;
   }
 }
 
@@ -137,9 +138,9 @@ TEST_P(LayerWorkspace, CarriesEveryOperandThroughChunks) {
   const MutableView add = pool.normal(DType::kBF16, {kTokens, 16});
   const MutableView out = pool.empty(DType::kF32, {kTokens, 24}).slice(1, 0, 16);
 
-  const std::size_t bytes = workspace_bytes(banks, kTokens, kMaxTopK);
+  const auto bytes = static_cast<std::int64_t>(workspace_bytes(banks, kTokens, kMaxTopK));
   EXPECT_EQ(bytes, workspace_bytes(banks, kTokens / 2, kMaxTopK));
-  forward(banks, x, routes, out, {.add = add, .launch = {.workspace = pool.dirty_bytes(bytes)}});
+  forward(banks, x, routes, out, {.add = add, .launch = {.workspace = pool.empty(DType::kU8, {bytes})}});
 
   const std::vector<reference::Bank> oracle = {
       {.weights = weights.slice_experts(0, 1), .shared = true, .shared_weights = shared_weights}, {.weights = weights}};
