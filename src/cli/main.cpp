@@ -24,6 +24,15 @@ constexpr int kMostCapacity = 1 << 19;
 
 constexpr std::string_view kPrecisions = "bf16, f16, fp8, mxfp8 or nvfp4";
 
+// Leaves out which options need or exclude which: the descriptions say so more briefly.
+class HelpFormatter : public CLI::Formatter {
+ public:
+  std::string make_option_opts(const CLI::Option* option) const override {
+    const bool takes_value = option->nonpositional() && option->get_expected_min() > 0;
+    return (takes_value ? " " + option->get_type_name() : "") + (option->get_required() ? " (required)" : "");
+  }
+};
+
 // Runs `parse`, whose refusal is a mistake in the use of option `name`.
 template <class Parse>
 auto parse_value(const std::string& name, const std::string& text, const Parse& parse) {
@@ -49,7 +58,7 @@ CLI::Option* add_list(CLI::App& command, const std::string& name, std::vector<T>
   const auto store = [&values, name, parse](const std::vector<std::string>& texts) {
     for (const std::string& text : texts) values.push_back(parse_value(name, text, parse));
   };
-  return as_list(command.add_option_function<std::vector<std::string>>(name, store, help))->type_name("NAME,");
+  return as_list(command.add_option_function<std::vector<std::string>>(name, store, help))->type_name("NAME,...");
 }
 
 template <class Enum, class T>
@@ -80,19 +89,29 @@ CLI::Option* add_checkpoint(CLI::App& command, std::filesystem::path& folder) {
   return add_path(command, "checkpoint", folder, "A folder with config.json and safetensors files");
 }
 
-Device choose_device(std::string_view name) {
+Device default_device() {
   const std::vector<Device> devices = available_devices();
-  if (name == "auto") return devices.size() > 1 ? devices[1] : devices[0];
-  const Device device = parse_device(name);
-  if (std::ranges::find(devices, device) != devices.end()) return device;
-  const std::string usable = join(devices, ", ", [](Device other) { return to_string(other); });
-  throw DeviceError(fmt::format("--device {} is absent or unsupported; this build can use {} here", name, usable));
+  return devices.size() > 1 ? devices[1] : devices[0];
 }
 
+void require_available(Device device) {
+  const std::vector<Device> devices = available_devices();
+  if (std::ranges::find(devices, device) != devices.end()) return;
+  throw DeviceError(fmt::format("--device {} is absent or unsupported; this build can use {} here", to_string(device),
+                                join(devices, ", ", [](Device other) { return to_string(other); })));
+}
+
+// The driver is slow to start, so it is asked only by a command that may use it.
 void add_device(CLI::App& command, Device& device) {
-  add_parsed(command, "--device", device, choose_device, "cpu, cuda, cuda:N, or auto: the first GPU if there is one")
-      ->default_str("auto")
-      ->force_callback();
+  const CLI::Option* option =
+      add_parsed(command, "--device", device, parse_device, "cpu, cuda or cuda:N (default: the first GPU, if any)");
+  command.parse_complete_callback([option, &device] {
+    if (option->empty()) {
+      device = default_device();
+    } else if (device.is_cuda()) {
+      require_available(device);
+    }
+  });
 }
 
 void add_batch_invariant(CLI::App& command, bool& flag) {
@@ -116,8 +135,7 @@ void declare_run(CLI::App& command, RunOptions& options) {
       ->required();
   add_path(command, "--output", options.output, "The safetensors file to write y to");
   CLI::Option* check = command.add_flag("--check", options.check, "Fail unless y agrees with the float64 oracle");
-  add_number(command, "--check-rows", options.check_rows, 1, "How many tokens to check, evenly spread")
-      ->default_str(std::to_string(options.check_rows))
+  add_number(command, "--check-rows", options.check_rows, 1, fmt::format("How many tokens to check, evenly spread (default: {})", options.check_rows))
       ->needs(check);
   add_parsed(command, "--precision", options.load.precision, parse_precision,
              fmt::format("Of the activations: {} (default: the model's)", kPrecisions));
@@ -163,7 +181,7 @@ void declare_bench(CLI::App& command, BenchOptions& options) {
       ->needs(checkpoint);
   as_list(command.add_option("--tokens", options.tokens, "Default: 1,8,32,128, and on a GPU also 512,2048,8192"))
       ->check(between(1, kMostTokens))
-      ->type_name("N,");
+      ->type_name("N,...");
   add_list(command, "--precision", options.precisions, parse_precision,
            fmt::format("Of the activations: {}", kPrecisions));
   add_choice<Entry>(command, "--entry", options.subject.entry,
@@ -177,8 +195,7 @@ void declare_bench(CLI::App& command, BenchOptions& options) {
   add_number(command, "--sms", options.workload.max_sms, 1, "Use at most this many multiprocessors (CPU threads)");
   add_batch_invariant(command, options.subject.batch_invariant);
   add_device(command, options.subject.device);
-  CLI::Option* rows = add_number(command, "--check-rows", options.check_rows, 1, "Rows of each cell to check")
-                          ->default_str(std::to_string(options.check_rows));
+  CLI::Option* rows = add_number(command, "--check-rows", options.check_rows, 1, fmt::format("How many rows of each cell to check (default: {})", options.check_rows));
   command.add_flag_callback("--no-check", [&options] { options.check_rows = 0; }, "Skip the oracle")->excludes(rows);
   command.add_flag("--json", options.json, "Print one JSON object a cell");
   for (CLI::Option* option : declare_random_layer(command, options)) {
@@ -201,6 +218,7 @@ void add_command(CLI::App& app, const std::string& name, void (*declare)(CLI::Ap
 
 int dispatch(int argc, char** argv) {
   CLI::App app("Runs Mixture-of-Experts layers on the weights that models ship with.", "moefuse");
+  app.formatter(std::make_shared<HelpFormatter>());
   app.set_version_flag("--version", "moefuse " MOEFUSE_VERSION);
   app.require_subcommand(0, 1);
   app.footer("`moefuse COMMAND --help` lists a command's options.");
