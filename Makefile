@@ -4,12 +4,13 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 
 # CMake, Ninja and the Python packages go in .venv. Name another PYTHON to use the packages that it already has.
-VENV := $(CURDIR)/.venv
+VENV := .venv
 PYTHON ?= $(VENV)/bin/python
-export PATH := $(VENV)/bin:$(PATH)
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.hpp' '*.cpp' '*.cuh' '*.cu')
 configure = cmake -S . -B $(1) -G Ninja $(2) $(CMAKE_FLAGS)
+python_path = $(shell $(PYTHON) -c 'import sys; print(sys.executable)')
 python_group = $(if $(filter $(VENV)/%,$(PYTHON)),$(VENV)/.$(1),$(VENV)/.tools)
 
 .PHONY: command demo test test-cpp test-python test-wheel configure-python lint lint-format lint-python lint-tidy \
@@ -31,11 +32,11 @@ test-cpp: $(VENV)/.tools
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 
 configure-python: $(call python_group,test)
-	$(call configure,$(BUILD),-DMOEFUSE_PYTHON=ON -DPython_EXECUTABLE="$$(command -v $(PYTHON))")
+	$(call configure,$(BUILD),-DMOEFUSE_PYTHON=ON -DPython_EXECUTABLE="$(python_path)")
 
 test-python: configure-python
 	cmake --build $(BUILD) -j $(JOBS)
-	PYTHONPATH=$(abspath $(BUILD))/site $(PYTHON) -m pytest $(PYTEST_FLAGS)
+	PYTHONPATH="$(abspath $(BUILD))/site" $(PYTHON) -m pytest $(PYTEST_FLAGS)
 
 test-wheel: PYTEST_FLAGS = -m wheel
 test-wheel: test-python
@@ -67,7 +68,8 @@ clean:
 	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-fuzz
 
 $(VENV)/.tools:
-	.ci/install-packages g++ python3-dev python3-venv libfmt-dev libhwy-dev nlohmann-json3-dev libcli11-dev libgtest-dev \
+	.ci/install-packages g++ python3-dev python3-venv || echo "Going on with the compiler and the Python that are here."
+	.ci/install-packages libfmt-dev libhwy-dev nlohmann-json3-dev libcli11-dev libgtest-dev \
 	  || echo "Going on without them: CMake downloads the libraries that it cannot find."
 	python3 -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet 'pip>=25.1' 'cmake>=3.25,<4' ninja

@@ -26,6 +26,9 @@ FetchContent_Declare(CLI11
   SYSTEM FIND_PACKAGE_ARGS 2.1 CONFIG)
 
 FetchContent_MakeAvailable(fmt hwy nlohmann_json CLI11)
+if(fmt_VERSION VERSION_GREATER_EQUAL 12)  # where the quick-to-compile fmt/core.h no longer declares fmt::format
+  add_compile_definitions(FMT_DEPRECATED_HEAVY_CORE)
+endif()
 if(NOT TARGET hwy::hwy)  # only an installed Highway has the namespace
   add_library(hwy::hwy ALIAS hwy)
 endif()
