@@ -49,16 +49,18 @@ Comparison compare(const Matrix& actual, const Expected& expected, Bounds bounds
   }
   Comparison comparison;
   Distance whole;
+  std::int64_t live_rows = 0;
   for (std::int64_t row = 0; row < actual.rows(); ++row) {
     const Distance distance = row_distance(actual, expected, row);
     comparison.worst_row = std::max(comparison.worst_row, distance.relative());
     if (!distance.within(bounds.row)) comparison.failed_rows.push_back(row);
+    live_rows += distance.size > 0 ? 1 : 0;
     whole.error += distance.error;
     whole.size += distance.size;
     whole.slack += distance.slack;
   }
   comparison.whole = whole.relative();
-  comparison.passed = comparison.failed_rows.empty() && (actual.rows() < kWholeBoundRows || whole.within(bounds.whole));
+  comparison.passed = comparison.failed_rows.empty() && (live_rows < kWholeBoundRows || whole.within(bounds.whole));
   return comparison;
 }
 

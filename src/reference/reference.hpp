@@ -96,7 +96,7 @@ Routing route(const Matrix& logits, const RouterConfig& config, const RouterTabl
 
 // Limits on relative L2 error.
 struct Bounds {
-  double whole = 0;  // holds from kWholeBoundRows rows
+  double whole = 0;  // holds from kWholeBoundRows rows that are not zero
   double row = 0;
 };
 

@@ -1,0 +1,156 @@
+#include "support/runner.hpp"
+
+#include <fmt/core.h>
+
+#include <cstddef>
+#include <exception>
+#include <functional>
+#include <stdexcept>
+
+#include "support/report.hpp"
+
+namespace moefuse::test {
+namespace {
+
+const std::byte* start_of(const TensorView& view) { return static_cast<const std::byte*>(view.data); }
+
+// The view that lies in `to` as `view` lies in `from`.
+MutableView rebase(const TensorView& view, const TensorView& from, const MutableView& to) {
+  MutableView moved = writable(view);
+  moved.data = static_cast<std::byte*>(to.data) + (start_of(view) - start_of(from));
+  moved.device = to.device;
+  return moved;
+}
+
+}  // namespace
+
+Runner::Runner(const Problem& problem, Device device, const RunOptions& run_options)
+    : arena(device), problem_(problem) {
+  for (const reference::Bank& bank : problem.banks) {
+    banks.push_back({.experts = pack(bank),
+                     .placement = {bank.placement.first_expert, mirror(bank.placement.expert_map)},
+                     .shared = bank.shared,
+                     .shared_weights = mirror(bank.shared_weights)});
+  }
+  x = {.values = mirror(problem.x.values), .scales = mirror(problem.x.scales)};
+  routes = {.ids = mirror(problem.routes.ids), .weights = mirror(problem.routes.weights)};
+  out = mirror(problem.out);
+  options = {.scale = problem.scale, .add = mirror(problem.add), .launch = {.max_sms = run_options.max_sms}};
+  if (run_options.lend_workspace) {
+    const std::size_t bytes = workspace_bytes(banks, routes.ids.shape[0], static_cast<int>(routes.ids.shape[1]));
+    options.launch.workspace = arena.allocate(DType::kU8, {static_cast<std::int64_t>(bytes)});
+    poison(options.launch.workspace);
+  }
+}
+
+const Tensor& Runner::owner_of(const TensorView& host) const {
+  for (const Tensor& tensor : problem_.memory) {
+    const std::span<const std::byte> bytes = tensor.values<const std::byte>();
+    if (!std::less()(start_of(host), bytes.data()) && std::less()(start_of(host), bytes.data() + bytes.size())) {
+      return tensor;
+    }
+  }
+  throw std::logic_error("the problem does not keep one of its tensors");
+}
+
+MutableView Runner::mirror(const TensorView& host) {
+  if (!host.present() || host.elements() == 0) return arena.hold(host);
+  const Tensor& owner = owner_of(host);
+  const auto [entry, is_new] = mirrors_.try_emplace(owner.view().data);
+  if (is_new) entry->second = arena.hold(owner);
+  return rebase(host, owner, entry->second);
+}
+
+Quantized Runner::mirror(const Quantized& host) {
+  Quantized weights = host;
+  for (TensorView* view : {&weights.data, &weights.scales, &weights.global_scale}) *view = mirror(*view);
+  return weights;
+}
+
+ExpertWeights Runner::mirror(const ExpertWeights& host) {
+  ExpertWeights w = host;
+  if (w.gate) w.gate = mirror(*w.gate);
+  w.up = mirror(w.up);
+  w.down = mirror(w.down);
+  for (TensorView* view : {&w.gate_bias, &w.up_bias, &w.down_bias, &w.alpha, &w.beta, &w.limit, &w.down_input_scale}) {
+    *view = mirror(*view);
+  }
+  return w;
+}
+
+// Into poisoned memory, so that padding which the packer leaves unwritten shows.
+Experts Runner::pack(const reference::Bank& bank) {
+  const ExpertWeights weights = mirror(bank.weights);
+  const ExpertsConfig config = ExpertsConfig::of(weights, bank.options);
+  const auto bytes = static_cast<std::int64_t>(packed_bytes(config, arena.device()));
+  const MutableView packed = arena.allocate(DType::kU8, {config.experts, bytes});
+  poison(packed);
+  Experts experts(config, packed);
+  experts.load(0, weights);
+  return experts;
+}
+
+void Runner::launch() const {
+  if (banks.size() == 1 && !banks[0].shared)
+    return banks[0].experts.forward(x, routes, out, options, banks[0].placement);
+  forward(banks, x, routes, out, options);
+}
+
+Tensor Runner::result() const {
+  synchronize(arena.device(), options.launch.stream);
+  return copy_to(out, Device::cpu());
+}
+
+Tensor Runner::run() const {
+  if (options.launch.workspace.present()) poison(options.launch.workspace);
+  if (out.data != x.values.data && out.data != options.add.data) poison(out);
+  launch();
+  return result();
+}
+
+::testing::AssertionResult Runner::left_the_rest_alone() const {
+  const Problem& p = problem_;
+  for (const TensorView& host : {p.x.values, p.x.scales, p.routes.ids, p.routes.weights, p.add, p.out}) {
+    if (!host.present() || host.elements() == 0) continue;
+    const Tensor& before = owner_of(host);
+    const Tensor after = copy_to(mirrors_.at(before.view().data), Device::cpu());
+    if (host.data == p.out.data) copy(p.out, rebase(p.out, before, after));
+    if (::testing::AssertionResult same = same_bits(after, before); !same) {
+      return same << " of " << (host.data == p.out.data ? "the buffer around out" : "an input") << ": "
+                  << p.description;
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
+::testing::AssertionResult agrees(const Problem& problem, const TensorView& actual, const reference::Expected& expected,
+                                  const reference::Sample& sample) {
+  const reference::Matrix values = reference::read(actual, sample);
+  const reference::Comparison comparison = reference::compare(values, expected, problem.bounds());
+  if (comparison.passed) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << problem.description << "\n  "
+                                       << report(problem, values, expected, comparison, sample);
+}
+
+::testing::AssertionResult matches(const Problem& problem, const reference::Expected& expected, Device device,
+                                   const RunOptions& options) {
+  const std::string budget = fmt::format("; max_sms={}", options.max_sms);
+  try {
+    const Runner runner(problem, device, options);
+    runner.launch();
+    ::testing::AssertionResult verdict = agrees(problem, runner.result(), expected);
+    return verdict ? runner.left_the_rest_alone() : verdict << budget;
+  } catch (const std::exception& error) {
+    return ::testing::AssertionFailure() << problem.description << budget << "\n  threw: " << error.what();
+  }
+}
+
+::testing::AssertionResult meets_contract(const Problem& problem, Device device, const RunOptions& options) {
+  return matches(problem, problem.expected(), device, options);
+}
+
+::testing::AssertionResult meets_contract(const Case& c, Device device, const RunOptions& options) {
+  return meets_contract(make_problem(c), device, options);
+}
+
+}  // namespace moefuse::test
