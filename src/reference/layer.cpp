@@ -104,17 +104,9 @@ Matrix read_input(const Input& x, const Sample& sample) {
   return values;
 }
 
-// A bank's options with their precision settled, and the input as its first matrix product sees it.
-struct BankInput {
-  ExpertsOptions options;
-  Matrix x;
-};
-
-BankInput prepare(const Bank& bank, const Matrix& x, bool already_quantized, bool quantize) {
-  ExpertsOptions options = bank.options;
-  options.precision =
-      quantize ? options.precision.value_or(default_precision(bank.weights.up.format)) : Precision::kBF16;
-  return {.options = options, .x = already_quantized ? x : round_activations(x, options)};
+Precision precision_of(const Bank& bank, const ForwardOptions& options) {
+  if (!options.quantize_activations) return Precision::kBF16;
+  return bank.options.precision.value_or(default_precision(bank.weights.up.format));
 }
 
 Matrix gather(const Matrix& x, std::span<const std::int64_t> rows) {
@@ -135,11 +127,9 @@ void accumulate(const Load& load, const Expected& part, Expected& sum) {
 
 Expected forward(std::span<const Bank> banks, const Input& x, const Routes& routes, const ForwardOptions& options) {
   const Matrix tokens = read_input(x, options.sample);
-  std::vector<BankInput> inputs;
   Loads loads;
   add_routed(banks, routes, options, loads);
   for (std::size_t bank = 0; bank < banks.size(); ++bank) {
-    inputs.push_back(prepare(banks[bank], tokens, x.scales.present(), options.quantize_activations));
     if (banks[bank].shared) loads[{.bank = bank}] = shared_load(banks[bank], x.values, tokens.rows(), options.sample);
   }
 
@@ -152,9 +142,12 @@ Expected forward(std::span<const Bank> banks, const Input& x, const Routes& rout
   for (const auto& job : jobs) {
     const auto& [index, load] = job;
     try {
-      const BankInput& input = inputs[index.bank];
-      const Expected part = run_expert(banks[index.bank].weights, input.options, index.expert,
-                                       gather(input.x, load.rows), load.input_factors);
+      const Bank& bank = banks[index.bank];
+      ExpertsOptions settled = bank.options;
+      settled.precision = precision_of(bank, options);
+      Matrix input = gather(tokens, load.rows);
+      if (!x.scales.present()) input = round_activations(input, settled);
+      const Expected part = run_expert(bank.weights, settled, index.expert, input, load.input_factors);
 #pragma omp critical
       accumulate(load, part, sum);
     } catch (...) {

@@ -92,7 +92,6 @@ Matrix round_activations(const Matrix& x, const ExpertsOptions& options, int blo
                             .calibrated_scale = options.input_scale,
                             .block_offset = block_offset};
   Matrix rounded(x.rows(), x.cols());
-#pragma omp parallel for
   for (std::int64_t row = 0; row < x.rows(); ++row) std::ranges::copy(quantizer.operands(x[row]), rounded[row].begin());
   return rounded;
 }

@@ -31,4 +31,10 @@ MutableView Arena::hold(const TensorView& tensor) {
   return held;
 }
 
+MutableView Arena::workspace(std::size_t bytes) {
+  const MutableView memory = allocate(DType::kU8, {static_cast<std::int64_t>(bytes)});
+  poison(memory);
+  return memory;
+}
+
 }  // namespace moefuse::test

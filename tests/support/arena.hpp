@@ -1,7 +1,7 @@
 // Device memory in which a stray access shows.
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
 #include <memory>
 #include <vector>
 
@@ -20,6 +20,8 @@ class Arena {
   MutableView allocate(DType dtype, const Shape& shape);
   // A dense copy. An absent tensor stays absent.
   MutableView hold(const TensorView& tensor);
+  // Poisoned.
+  MutableView workspace(std::size_t bytes);
 
  private:
   Device device_;

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <string_view>
 #include <utility>
 
@@ -89,6 +90,12 @@ const std::vector<Recipe>& all_recipes() {
                                             {Format::kNVFP4, Precision::kNVFP4},
                                             {Format::kNF3, Precision::kBF16}};
   return kRecipes;
+}
+
+std::vector<Recipe> recipes_in(const std::vector<Format>& formats) {
+  std::vector<Recipe> recipes = all_recipes();
+  std::erase_if(recipes, [&](const Recipe& recipe) { return std::ranges::count(formats, recipe.format) == 0; });
+  return recipes;
 }
 
 std::vector<Recipe> default_recipes() {

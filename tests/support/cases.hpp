@@ -27,6 +27,7 @@ struct Recipe {
 
 // Every supported pair of format and precision, with FP8 by block and by channel.
 const std::vector<Recipe>& all_recipes();
+std::vector<Recipe> recipes_in(const std::vector<Format>& formats);
 // Each format at its default precision.
 std::vector<Recipe> default_recipes();
 // SwiGLU plain, clamped and as gpt-oss has it, and every other kind. The limits are low enough to be reached.

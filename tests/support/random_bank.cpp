@@ -98,16 +98,17 @@ class Drawer {
   Problem& owner_;
 };
 
-void cut_shard(ExpertWeights& weights, std::int64_t first, std::int64_t count) {
+}  // namespace
+
+ExpertWeights shard_of(ExpertWeights weights, std::int64_t first, std::int64_t count) {
   if (weights.gate) weights.gate = weights.gate->slice_rows(first, count);
   weights.up = weights.up.slice_rows(first, count);
   weights.down = weights.down.slice_cols(first, count);
   for (TensorView* bias : {&weights.gate_bias, &weights.up_bias}) {
     if (bias->present()) *bias = bias->slice(1, first, count);
   }
+  return weights;
 }
-
-}  // namespace
 
 ExpertWeights random_weights(const BankCase& bank, const Case& c, Random& random, Problem& owner) {
   Drawer draw(bank, c, random, owner);
@@ -125,7 +126,7 @@ ExpertWeights random_weights(const BankCase& bank, const Case& c, Random& random
       weights.gate_bias = draw.bias(width);
     }
   }
-  if (bank.shard_start != 0) cut_shard(weights, bank.shard_start, bank.intermediate);
+  if (bank.shard_start != 0) weights = shard_of(weights, bank.shard_start, bank.intermediate);
   if (bank.own_parameters) {
     weights.alpha = draw.by_expert(0.8, 2);
     weights.beta = draw.by_expert(0.5, 1.5);

@@ -29,17 +29,13 @@ Runner::Runner(const Problem& problem, Device device, const RunOptions& run_opti
   for (const reference::Bank& bank : problem.banks) {
     banks.push_back({.experts = pack(bank),
                      .placement = {bank.placement.first_expert, mirror(bank.placement.expert_map)},
-                     .shared = bank.shared,
-                     .shared_weights = mirror(bank.shared_weights)});
+                     .shared = bank.shared});
   }
-  x = {.values = mirror(problem.x.values), .scales = mirror(problem.x.scales)};
-  routes = {.ids = mirror(problem.routes.ids), .weights = mirror(problem.routes.weights)};
-  out = mirror(problem.out);
-  options = {.scale = problem.scale, .add = mirror(problem.add), .launch = {.max_sms = run_options.max_sms}};
+  options = {.scale = problem.scale, .launch = {.max_sms = run_options.max_sms}};
+  select_tokens(0, problem.out.shape[0]);
   if (run_options.lend_workspace) {
     const std::size_t bytes = workspace_bytes(banks, routes.ids.shape[0], static_cast<int>(routes.ids.shape[1]));
-    options.launch.workspace = arena.allocate(DType::kU8, {static_cast<std::int64_t>(bytes)});
-    poison(options.launch.workspace);
+    options.launch.workspace = arena.workspace(bytes);
   }
 }
 
@@ -88,6 +84,17 @@ Experts Runner::pack(const reference::Bank& bank) {
   Experts experts(config, packed);
   experts.load(0, weights);
   return experts;
+}
+
+void Runner::select_tokens(std::int64_t first, std::int64_t count) {
+  const auto select = [&](const TensorView& host) {
+    return host.present() ? mirror(host).slice(0, first, count) : MutableView();
+  };
+  x = {.values = select(problem_.x.values), .scales = select(problem_.x.scales)};
+  routes = {.ids = select(problem_.routes.ids), .weights = select(problem_.routes.weights)};
+  out = select(problem_.out);
+  options.add = select(problem_.add);
+  for (std::size_t i = 0; i < banks.size(); ++i) banks[i].shared_weights = select(problem_.banks[i].shared_weights);
 }
 
 void Runner::launch() const {

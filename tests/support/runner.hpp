@@ -26,6 +26,9 @@ class Runner {
   MutableView mirror(const TensorView& host);
   ExpertWeights mirror(const ExpertWeights& host);
 
+  // Narrows the call to some of the problem's tokens.
+  void select_tokens(std::int64_t first, std::int64_t count);
+
   // Enqueues the call, and does nothing else.
   void launch() const;
   // Waits, and fetches `out`.

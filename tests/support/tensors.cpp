@@ -114,6 +114,14 @@ void edit_elements(const TensorView& tensor, const std::function<double(const Ex
   }
 }
 
+void tile(const TensorView& pattern, const MutableView& tensor) {
+  copy(pattern, tensor.slice(0, 0, pattern.shape[0]));
+  for (std::int64_t done = pattern.shape[0]; done < tensor.shape[0]; done *= 2) {
+    const std::int64_t count = std::min(done, tensor.shape[0] - done);
+    copy(tensor.slice(0, 0, count), tensor.slice(0, done, count));
+  }
+}
+
 void poison(const MutableView& tensor) {
   if (!tensor.is_dense()) return copy(poisoned(tensor.dtype, {tensor.sizes().begin(), tensor.sizes().end()}), tensor);
   const auto size = static_cast<std::int64_t>(bytes_of(tensor));
@@ -121,14 +129,8 @@ void poison(const MutableView& tensor) {
     std::fill_n(static_cast<std::uint8_t*>(tensor.data), size, kPoison);
     return;
   }
-  // Only the start comes from the host; the GPU then doubles it.
   const MutableView bytes = MutableView::dense(tensor.data, DType::kU8, {size}, tensor.device);
-  const std::int64_t start = std::min<std::int64_t>(size, 1 << 18);
-  copy(poisoned(DType::kU8, {start}), bytes.slice(0, 0, start));
-  for (std::int64_t done = start; done < size; done *= 2) {
-    const std::int64_t count = std::min(done, size - done);
-    copy(bytes.slice(0, 0, count), bytes.slice(0, done, count));
-  }
+  tile(poisoned(DType::kU8, {std::min<std::int64_t>(size, 1 << 18)}), bytes);
 }
 
 Tensor poisoned(DType dtype, const Shape& shape, Device device) {

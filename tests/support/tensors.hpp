@@ -53,6 +53,9 @@ void set_element(const TensorView& tensor, const Extents& index, double value);
 void edit_elements(const TensorView& tensor, const std::function<double(const Extents& index, double old)>& edit);
 MutableView writable(const TensorView& tensor);
 
+// Repeats a pattern along the first axis of a tensor on any device, by doubling it there.
+void tile(const TensorView& pattern, const MutableView& tensor);
+
 // Fills a tensor on any device with kPoison.
 void poison(const MutableView& tensor);
 Tensor poisoned(DType dtype, const Shape& shape, Device device = {});
