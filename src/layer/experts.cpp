@@ -59,9 +59,9 @@ void Experts::load(int first_expert, const ExpertWeights& weights, Stream stream
   if (count == 0) return;
   const layer::OverlapCheck overlap("packed", packed_.slice(0, first_expert, count));
   layer::for_each_tensor(weights, [&](std::string_view name, const TensorView& view) { overlap.reads(name, view); });
-  layer::check_vector_values(weights, config_, first_expert, stream);
-
   const backend::Queue queue{device(), stream};
+  layer::check_vector_values(weights, config_, first_expert, queue);
+
   layer::Staging staging(weights, queue);
   // Every batch is checked before any is packed. Packing runs backwards, from the batch that is still staged.
   for (int batch = 0; batch < staging.batches(); ++batch) {

@@ -13,11 +13,17 @@ TensorView copy_into(std::byte* memory, const TensorView& view, backend::Queue q
   const bool transposed = view.rank == 3 && view.strides[1] == 1 && view.strides[2] > 1;
   const TensorView from = transposed ? view.transposed(1, 2) : view;
   const MutableView to = MutableView::dense(memory, from.dtype, from.sizes(), queue.device);
-  copy(from, to, queue.stream);
+  copy(from, to, stream_to_read(from, queue));
   return transposed ? to.transposed(1, 2) : to;
 }
 
 }  // namespace
+
+Stream stream_to_read(const TensorView& view, backend::Queue queue) {
+  if (!view.device.is_cuda() || !queue.device.is_cuda() || view.device == queue.device) return queue.stream;
+  synchronize(queue.device, queue.stream);
+  return {};
+}
 
 Staging::Staging(const ExpertWeights& weights, backend::Queue queue, std::size_t budget)
     : source_(weights), queue_(queue), experts_(static_cast<int>(weights.up.experts())), batch_experts_(experts_) {

@@ -10,6 +10,10 @@ namespace moefuse::layer {
 // The buffer holds at least one expert, however large.
 inline constexpr std::size_t kStagingBytes = std::size_t{64} << 20;
 
+// The stream on which to copy `view` so that the copy follows the queue's work. A copy from another GPU runs on
+// that GPU's default stream, so in that case this waits for the queue.
+Stream stream_to_read(const TensorView& view, backend::Queue queue);
+
 class Staging {
  public:
   // `weights` hold at least one expert, have passed describe_weights, and must outlive this.

@@ -8,6 +8,7 @@
 #include "formats/strided.hpp"
 #include "layer/checks.hpp"
 #include "layer/config.hpp"
+#include "layer/staging.hpp"
 
 namespace moefuse {
 namespace layer {
@@ -81,9 +82,10 @@ Strided describe_bias(std::string_view name, const TensorView& view, const Exper
 
 // Calls `check(name, value)` for each element of [E] or [E, n], and adds the expert to its refusal.
 template <class Check>
-void check_values(std::string_view name, const TensorView& view, int first_expert, Stream stream, const Check& check) {
+void check_values(std::string_view name, const TensorView& view, int first_expert, backend::Queue queue,
+                  const Check& check) {
   if (!view.present()) return;
-  const Tensor fetched = view.device.is_cuda() ? copy_to(view, Device::cpu(), stream) : Tensor();
+  const Tensor fetched = view.device.is_cuda() ? copy_to(view, Device::cpu(), stream_to_read(view, queue)) : Tensor();
   const Strided values = core::strided(view.device.is_cuda() ? TensorView(fetched.view()) : view);
   const std::int64_t channels = view.rank == 2 ? view.shape[1] : 1;
   for (int expert = 0; expert < view.shape[0]; ++expert) {
@@ -120,9 +122,10 @@ backend::PackCall describe_weights(const ExpertWeights& weights, const ExpertsCo
   return call;
 }
 
-void check_vector_values(const ExpertWeights& weights, const ExpertsConfig& config, int first_expert, Stream stream) {
+void check_vector_values(const ExpertWeights& weights, const ExpertsConfig& config, int first_expert,
+                         backend::Queue queue) {
   const auto check = [&](std::string_view name, const TensorView& view, const auto& rule) {
-    check_values(name, view, first_expert, stream, rule);
+    check_values(name, view, first_expert, queue, rule);
   };
   check("gate_bias", weights.gate_bias, check_finite);
   check("up_bias", weights.up_bias, check_finite);

@@ -38,7 +38,8 @@ void for_each_tensor(Weights& weights, const F& f) {
 backend::PackCall describe_weights(const ExpertWeights& weights, const ExpertsConfig& config);
 
 // Refuses biases and per-expert parameters that are out of range. Messages count experts from `first_expert`.
-void check_vector_values(const ExpertWeights& weights, const ExpertsConfig& config, int first_expert, Stream stream);
+void check_vector_values(const ExpertWeights& weights, const ExpertsConfig& config, int first_expert,
+                         backend::Queue queue);
 
 // Refuses weights that are NaN or overflow BF16. They are on the queue's device.
 void check_matrix_values(const backend::PackCall& call, int first_expert, backend::Queue queue);
