@@ -1,0 +1,2 @@
+target_sources(moefuse_tests PRIVATE encodings_test.cpp quantize_test.cpp router_test.cpp tensor_test.cpp
+  weights_test.cpp)
