@@ -30,7 +30,8 @@ class PanelSums {
   template <class OperandsOf>
   PanelSums(const BankJob& job, const MatrixLayout& matrix, Tile tile, int panel, OperandsOf operands_of)
       : panel_(packed_row(job, job.plan.routes[tile.first].expert) + matrix.panel_offset(panel)),
-        has_bias_(job.bank.config.has_bias) {
+        unit_(job.layout.kernels.unit),
+ has_bias_(job.bank.config.has_bias) {
     std::array<const float*, kMaxTileRoutes> operands;
     for (int i = 0; i < tile.count; ++i) {
       operands[i] = operands_of(tile.first + i);
@@ -47,8 +48,8 @@ class PanelSums {
     const auto& scales = reinterpret_cast<const PanelHeader*>(panel_)->global_scales;
     const auto* biases = reinterpret_cast<const float*>(panel_ + Layout::kBiasOffset);
     PerRow<float> values;
-    for (int row = 0; row < kHalfPanel; ++row) values[row] = sums_[i][row] * scales[0] * factor;
-    for (int row = kHalfPanel; row < kPanelRows; ++row) values[row] = sums_[i][row] * scales[1] * factor;
+    for (int row = 0; row < kHalfPanel; ++row) values[row] = sums_[i][row] * unit_ * scales[0] * factor;
+    for (int row = kHalfPanel; row < kPanelRows; ++row) values[row] = sums_[i][row] * unit_ * scales[1] * factor;
     if (has_bias_) {
       for (int row = 0; row < kPanelRows; ++row) values[row] += biases[row];
     }
@@ -58,6 +59,7 @@ class PanelSums {
  private:
   alignas(kCacheLine) std::array<PerRow<float>, kMaxTileRoutes> sums_;
   const std::byte* panel_;
+  float unit_;
   bool has_bias_;
 };
 

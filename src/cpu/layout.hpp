@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "cpu/panel.hpp"
+#include "formats/portable.hpp"
 #include "moefuse/experts.hpp"
 
 namespace moefuse::cpu {

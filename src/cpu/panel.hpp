@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <span>
 
-#include "formats/strided.hpp"
+#include "formats/matrix.hpp"
 
 namespace moefuse::cpu {
 
@@ -19,33 +19,6 @@ inline constexpr int kCacheLine = 64;
 
 template <class T>
 using PerRow = std::array<T, kPanelRows>;
-
-// One row's weights for one group, in a checkpoint's layout. They fill the group unless K is ragged.
-struct SourceRun {
-  const formats::Matrix* matrix = nullptr;
-  int expert = 0;
-  int row = 0;
-  int col = 0;
-  int count = 0;
-  int lead = 0;  // the group's columns that come before `col`
-
-  template <class Traits>
-  [[nodiscard]] float scale() const {
-    return Traits::scale(*matrix, expert, row, col);
-  }
-
-  // Calls use(i, element) for the stored elements that hold the run, at kCodeBits a weight.
-  template <class Element, int kCodeBits, class Use>
-  void for_each_stored(Use use) const {
-    constexpr int kElementBits = 8 * sizeof(Element);
-    // Copies, since `use` stores bytes, which for all the compiler knows may overwrite the matrix.
-    const formats::Strided data = matrix->data;
-    const std::int64_t first = formats::offset_of(data, expert, row, col * kCodeBits / kElementBits);
-    const int elements = count * kCodeBits / kElementBits;
-#pragma GCC unroll 8
-    for (int i = 0; i < elements; ++i) use(i, formats::load_as<Element>(data.data, first + (i * data.col_stride)));
-  }
-};
 
 // Consecutive rows of a checkpoint's matrix that go to consecutive rows of a panel.
 struct PanelSource {
@@ -69,6 +42,7 @@ struct PanelProduct {
 struct PanelKernels {
   int group_cols = 0;
   int group_bytes = 0;                                         // whole cache lines
+  float unit = 1;  // what the sums must still be multiplied by: a power of two
   void (*pack)(const PanelSource& source, std::byte* groups);  // over zeros, which decode as weights of zero
   void (*multiply)(const PanelProduct& product);
 };

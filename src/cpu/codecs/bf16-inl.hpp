@@ -5,23 +5,27 @@ namespace moefuse::cpu::HWY_NAMESPACE {
 template <>
 struct Codec<formats::Bf16> {
   static constexpr int kCols = 64;
-  static constexpr int kUnroll = 4;
+  static constexpr int kStepCols = 2;
+  static constexpr float kUnit = 1;
 
   struct Group {
     std::array<PerRow<std::uint32_t>, kCols / 2> pairs;
   };
 
   static void pack(const SourceRun& run, int row, Group& group) {
-    run.for_each_stored<std::uint16_t, 16>(
-        [&](unsigned col, std::uint32_t bits) { group.pairs[col / 2][row] |= bits << (col % 2 * 16); });
+    for (int pair = 0; pair < run.count / 2; ++pair) {
+      const std::uint32_t even = run.stored<std::uint16_t, 16>(2 * pair);
+      const std::uint32_t odd = run.stored<std::uint16_t, 16>((2 * pair) + 1);
+      group.pairs[pair][row] = even | odd << 16;
+    }
   }
 
   static HWY_INLINE Floats load_even(const std::uint32_t* pairs) { return low_bf16(hn::LoadU(kWords, pairs)); }
   static HWY_INLINE Floats load_odd(const std::uint32_t* pairs) { return high_bf16(hn::LoadU(kWords, pairs)); }
 
-  static HWY_INLINE Quad weights(const Group& group, unsigned col, int lane) {
-    const PerRow<std::uint32_t>& pairs = group.pairs[col / 2];
-    return col % 2 == 0 ? load_quad<load_even>(pairs, lane) : load_quad<load_odd>(pairs, lane);
+  static HWY_INLINE Quad weights(const Group& group, Place at) {
+    const PerRow<std::uint32_t>& pairs = group.pairs[at.step];
+    return at.col == 0 ? load_quad<load_even>(pairs, at.lane) : load_quad<load_odd>(pairs, at.lane);
   }
 
   static HWY_INLINE Quad scales(const Group& /*group*/, int /*lane*/) { return quad_of_ones(); }

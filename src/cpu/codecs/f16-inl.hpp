@@ -5,22 +5,23 @@ namespace moefuse::cpu::HWY_NAMESPACE {
 template <>
 struct Codec<formats::F16> {
   static constexpr int kCols = 64;
-  static constexpr int kUnroll = 2;
+  static constexpr int kStepCols = 2;
+  static constexpr float kUnit = 1;
 
   struct Group {
     std::array<PerRow<std::uint16_t>, kCols> columns;
   };
 
   static void pack(const SourceRun& run, int row, Group& group) {
-    run.for_each_stored<std::uint16_t, 16>([&](int col, std::uint16_t bits) { group.columns[col][row] = bits; });
+    for (int col = 0; col < run.count; ++col) group.columns[col][row] = run.stored<std::uint16_t, 16>(col);
   }
 
   static HWY_INLINE Floats load_f16(const std::uint16_t* from) {
     return widen_f16(hn::LoadU(kNarrow<std::uint16_t>, from));
   }
 
-  static HWY_INLINE Quad weights(const Group& group, unsigned col, int lane) {
-    return load_quad<load_f16>(group.columns[col], lane);
+  static HWY_INLINE Quad weights(const Group& group, Place at) {
+    return load_quad<load_f16>(group.columns[(at.step * kStepCols) + at.col], at.lane);
   }
 
   static HWY_INLINE Quad scales(const Group& /*group*/, int /*lane*/) { return quad_of_ones(); }

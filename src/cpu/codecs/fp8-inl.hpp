@@ -5,7 +5,8 @@ namespace moefuse::cpu::HWY_NAMESPACE {
 template <>
 struct Codec<formats::Fp8> {
   static constexpr int kCols = 128;
-  static constexpr int kUnroll = 2;
+  static constexpr int kStepCols = 2;
+  static constexpr float kUnit = kE4m3Unit;
 
   struct Group {
     PerRow<float> scales;
@@ -14,12 +15,11 @@ struct Codec<formats::Fp8> {
 
   static void pack(const SourceRun& run, int row, Group& group) {
     group.scales[row] = run.scale<formats::Fp8>();
-    PerRow<std::uint8_t>* columns = &group.columns[run.lead];
-    run.for_each_stored<std::uint8_t, 8>([&](int col, std::uint8_t code) { columns[col][row] = code; });
+    for (int col = 0; col < run.count; ++col) group.columns[run.lead + col][row] = run.stored<std::uint8_t, 8>(col);
   }
 
-  static HWY_INLINE Quad weights(const Group& group, unsigned col, int lane) {
-    return load_quad<load_e4m3>(group.columns[col], lane);
+  static HWY_INLINE Quad weights(const Group& group, Place at) {
+    return load_quad<load_e4m3>(group.columns[(at.step * kStepCols) + at.col], at.lane);
   }
 
   static HWY_INLINE Quad scales(const Group& group, int lane) { return load_quad<load_f32>(group.scales, lane); }

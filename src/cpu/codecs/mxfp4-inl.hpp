@@ -5,7 +5,8 @@ namespace moefuse::cpu::HWY_NAMESPACE {
 template <>
 struct Codec<formats::Mxfp4> {
   static constexpr int kCols = formats::Mxfp4::kGroup;
-  static constexpr int kUnroll = 4;
+  static constexpr int kStepCols = Nibbles<kCols>::kStepCols;
+  static constexpr float kUnit = 1;
 
   struct Group {
     PerRow<std::uint8_t> scales;
@@ -13,7 +14,7 @@ struct Codec<formats::Mxfp4> {
   };
 
   static void pack(const SourceRun& run, int row, Group& group) {
-    group.scales[row] = formats::float_to_e8m0(run.scale<formats::Mxfp4>());
+    group.scales[row] = run.scale_byte<formats::Mxfp4>();
     group.nibbles.pack(run, row);
   }
 
@@ -23,8 +24,8 @@ struct Codec<formats::Mxfp4> {
     return hn::BitCast(kFloats, hn::Max(exponents, hn::Set(kWords, 1U << 22)));
   }
 
-  static HWY_INLINE Quad weights(const Group& group, unsigned col, int lane) {
-    return kE2m1Levels.look_up(group.nibbles.codes(col, lane));
+  static HWY_INLINE Quad weights(const Group& group, Place at) {
+    return kE2m1Levels.look_up(group.nibbles.codes(at));
   }
 
   static HWY_INLINE Quad scales(const Group& group, int lane) { return load_quad<load_e8m0>(group.scales, lane); }

@@ -5,7 +5,8 @@ namespace moefuse::cpu::HWY_NAMESPACE {
 template <>
 struct Codec<formats::Nvfp4> {
   static constexpr int kCols = formats::Nvfp4::kGroup;
-  static constexpr int kUnroll = 4;
+  static constexpr int kStepCols = Nibbles<kCols>::kStepCols;
+  static constexpr float kUnit = kE4m3Unit;
 
   struct Group {
     PerRow<std::uint8_t> scales;
@@ -13,12 +14,12 @@ struct Codec<formats::Nvfp4> {
   };
 
   static void pack(const SourceRun& run, int row, Group& group) {
-    group.scales[row] = formats::float_to_e4m3(run.scale<formats::Nvfp4>());
+    group.scales[row] = run.scale_byte<formats::Nvfp4>();
     group.nibbles.pack(run, row);
   }
 
-  static HWY_INLINE Quad weights(const Group& group, unsigned col, int lane) {
-    return kE2m1Levels.look_up(group.nibbles.codes(col, lane));
+  static HWY_INLINE Quad weights(const Group& group, Place at) {
+    return kE2m1Levels.look_up(group.nibbles.codes(at));
   }
 
   static HWY_INLINE Quad scales(const Group& group, int lane) { return load_quad<load_e4m3>(group.scales, lane); }

@@ -20,6 +20,7 @@
 HWY_BEFORE_NAMESPACE();
 
 #include "cpu/simd/vectors-inl.hpp"
+#include "cpu/simd/codec-inl.hpp"
 #include "cpu/simd/lookup-inl.hpp"
 #include "cpu/simd/product-inl.hpp"
 // clang-format on
@@ -36,17 +37,17 @@ namespace moefuse::cpu::HWY_NAMESPACE {
 namespace {
 
 template <class C>
-void pack(const PanelSource& source, std::byte* groups) {
+HWY_FLATTEN void pack(const PanelSource& source, std::byte* groups) {
   auto* group = reinterpret_cast<C::Group*>(groups);
   for (int start = -source.lead; start < source.matrix->cols; start += C::kCols, ++group) {
     const int col = std::max(start, 0);
-    SourceRun run{.matrix = source.matrix,
+    SourceRun run{.matrix = *source.matrix,
                   .expert = source.expert,
                   .row = source.first_row,
                   .col = col,
                   .count = std::min(start + C::kCols, source.matrix->cols) - col,
                   .lead = col - start};
-    for (int i = 0; i < source.rows; ++i, ++run.row) C::pack(run, source.panel_row + i, *group);
+    for (int row = source.panel_row, end = row + source.rows; row < end; ++row, ++run.row) C::pack(run, row, *group);
   }
 }
 
@@ -54,7 +55,7 @@ PanelKernels kernels_of(Format format) {
   return formats::visit(format, []<class Traits>(Traits) {
     using C = Codec<Traits>;
     static_assert(sizeof(typename C::Group) % kCacheLine == 0);
-    return PanelKernels{C::kCols, sizeof(typename C::Group), &pack<C>, &multiply<C>};
+    return PanelKernels{C::kCols, sizeof(typename C::Group), C::kUnit, &pack<C>, &multiply<C>};
   });
 }
 

@@ -60,12 +60,14 @@ inline constexpr Levels kE2m1Levels{0x0000, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x40
 template <int kCols>
 class Nibbles {
  public:
+  static constexpr int kStepCols = 4;
+
   void pack(const SourceRun& run, int row) {
-    run.for_each_stored<std::uint8_t, 4>([&](int pair, std::uint8_t byte) { pairs_[pair][row] = byte; });
+    for (int pair = 0; pair < kCols / 2; ++pair) pairs_[pair][row] = run.stored<std::uint8_t, 4>(pair);
   }
 
-  [[nodiscard]] HWY_INLINE Bytes codes(unsigned col, int lane) const {
-    return bit_field<0x0F>(pairs_[col / 2].slice(lane), static_cast<int>(col % 2 * 4));
+  [[nodiscard]] HWY_INLINE Bytes codes(Place at) const {
+    return bit_field<0x0F>(pairs_[(at.step * (kStepCols / 2)) + (at.col / 2)].slice(at.lane), at.col % 2 * 4);
   }
 
  private:

@@ -15,75 +15,74 @@ HWY_INLINE void prefetch(const void* first, std::size_t offset, std::size_t byte
   for (std::size_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(static_cast<const char*>(first) + offset + i);
 }
 
-// One slice of one group, read from its packed form.
+// One group, read from its packed form.
 template <class C>
-struct PackedSlice {
-  static constexpr unsigned kUnroll = C::kUnroll;
-  static constexpr unsigned cols() { return C::kCols; }
-  [[nodiscard]] HWY_INLINE Quad weights(unsigned col) const { return C::weights(*group, col, lane); }
-  [[nodiscard]] HWY_INLINE Quad scales() const { return C::scales(*group, lane); }
+struct PackedGroup {
+  static constexpr int kStepCols = C::kStepCols;
+  static constexpr int cols() { return C::kCols; }
+  [[nodiscard]] HWY_INLINE Quad weights(Place at) const { return C::weights(*group, at); }
+  [[nodiscard]] HWY_INLINE Quad scales(int lane) const { return C::scales(*group, lane); }
 
   const C::Group* group;
-  int lane;
 };
 
-// The same, once decoded.
-struct DecodedSlice {
-  static constexpr unsigned kUnroll = 4;
-  [[nodiscard]] unsigned cols() const { return count; }
-  [[nodiscard]] HWY_INLINE const Quad& weights(unsigned col) const { return columns[col]; }
-  [[nodiscard]] HWY_INLINE const Quad& scales() const { return *group_scales; }
+// One slice of one group, already decoded.
+struct DecodedGroup {
+  static constexpr int kStepCols = 4;
+  [[nodiscard]] int cols() const { return count; }
+  [[nodiscard]] HWY_INLINE const Quad& weights(Place at) const { return columns[(at.step * kStepCols) + at.col]; }
+  [[nodiscard]] HWY_INLINE const Quad& scales(int /*lane*/) const { return *group_scales; }
 
   const Quad* columns;
   const Quad* group_scales;
-  unsigned count;
+  int count;
 };
 
-// Adds one group of one slice to the sums of kTokens tokens.
-template <int kTokens, class Slice>
-HWY_INLINE void accumulate(const Slice& slice, const float* const* operands, int first_col, PerRow<float>* sums,
-                           int lane) {
-  std::array<const float*, kTokens> x;
-  std::array<Quad, kTokens> partial;
-#pragma GCC unroll 8
-  for (int t = 0; t < kTokens; ++t) {
-    x[t] = operands[t] + first_col;
-    partial[t] = {hn::Zero(kFloats), hn::Zero(kFloats), hn::Zero(kFloats), hn::Zero(kFloats)};
-  }
-  const unsigned steps = slice.cols() / Slice::kUnroll;
-#pragma GCC unroll 1
-  for (unsigned step = 0; step < steps; ++step) {
-#pragma GCC unroll 8
-    for (unsigned i = 0; i < Slice::kUnroll; ++i) {
-      const unsigned col = (step * Slice::kUnroll) + i;
-      const Quad& weights = slice.weights(col);
+// Adds one slice of one group to the totals of kTokens tokens. The loops over `sums` are unrolled, so that it lives
+// in registers.
+template <int kTokens, class Group>
+HWY_INLINE void accumulate(const Group& group, int lane, const float* const* operands, int first_col,
+                           PerRow<float>* totals) {
+  constexpr int kSums = kQuadVectors * kTokens;
+  std::array<Floats, kSums> sums;
 #pragma GCC unroll 32
-      for (int j = 0; j < kQuadVectors * kTokens; ++j) {
-        Floats& sum = partial[j % kTokens][j / kTokens];
-        sum = hn::MulAdd(weights[j / kTokens], hn::Set(kFloats, x[j % kTokens][col]), sum);
+  for (int i = 0; i < kSums; ++i) sums[i] = hn::Zero(kFloats);
+  std::array<const float*, kTokens> x;
+  for (int t = 0; t < kTokens; ++t) x[t] = operands[t] + first_col;
+
+  const std::ptrdiff_t steps = group.cols() / Group::kStepCols;
+#pragma GCC unroll 1
+  for (std::ptrdiff_t step = 0; step < steps; ++step) {
+#pragma GCC unroll 8
+    for (int col = 0; col < Group::kStepCols; ++col) {
+      const Quad& weights = group.weights({step, col, lane});
+#pragma GCC unroll 32
+      for (int i = 0; i < kSums; ++i) {
+        const Floats operand = hn::Set(kFloats, x[i % kTokens][(step * Group::kStepCols) + col]);
+        sums[i] = hn::MulAdd(weights[i / kTokens], operand, sums[i]);
       }
     }
   }
-  const Quad& scales = slice.scales();
+
+  const Quad& scales = group.scales(lane);
 #pragma GCC unroll 32
-  for (int j = 0; j < kQuadVectors * kTokens; ++j) {
-    float* total = &sums[j % kTokens][(j / kTokens * kQuadStride) + lane];
-    const Floats sum = partial[j % kTokens][j / kTokens];
-    hn::Store(hn::MulAdd(sum, scales[j / kTokens], hn::Load(kFloats, total)), kFloats, total);
+  for (int i = 0; i < kSums; ++i) {
+    float* total = totals[i % kTokens].data() + lane + (i / kTokens * kQuadStride);
+    hn::Store(hn::MulAdd(sums[i], scales[i / kTokens], hn::Load(kFloats, total)), kFloats, total);
   }
 }
 
 template <class C, int kTokens>
 void multiply_fused(const PanelProduct& product) {
+  constexpr std::size_t kBytesPerLane = sizeof(typename C::Group) / kQuadStride;
   const auto* group = reinterpret_cast<const C::Group*>(product.groups);
   const float* const* operands = product.operands.data();
-  PerRow<float>* sums = product.sums;
+  PerRow<float>* totals = product.sums;
   for (int col = 0, cols = product.cols; col < cols; col += C::kCols, ++group) {
 #pragma GCC unroll 1
     for (int lane = 0; lane < kQuadStride; lane += kLanes) {
-      constexpr std::size_t kSliceBytes = sizeof(*group) * kLanes / kQuadStride;
-      prefetch(group, kPrefetchDistance + (lane / kLanes * kSliceBytes), kSliceBytes);
-      accumulate<kTokens>(PackedSlice<C>{group, lane}, operands, col, sums, lane);
+      prefetch(group, kPrefetchDistance + (lane * kBytesPerLane), kLanes * kBytesPerLane);
+      accumulate<kTokens>(PackedGroup<C>{group}, lane, operands, col, totals);
     }
   }
 }
@@ -104,11 +103,10 @@ void decode(const typename C::Group* __restrict groups, DecodedBlock& __restrict
   for (int g = 0, count = block.groups, lane = block.lane; g < count; ++g) {
     block.scales[g] = C::scales(groups[g], lane);
 #pragma GCC unroll 1
-    for (unsigned step = 0; step < C::kCols / C::kUnroll; ++step) {
+    for (std::ptrdiff_t step = 0; step < C::kCols / C::kStepCols; ++step) {
 #pragma GCC unroll 8
-      for (unsigned i = 0; i < C::kUnroll; ++i) {
-        const unsigned col = (step * C::kUnroll) + i;
-        block.columns[(g * C::kCols) + col] = C::weights(groups[g], col, lane);
+      for (int col = 0; col < C::kStepCols; ++col) {
+        block.columns[(g * C::kCols) + (step * C::kStepCols) + col] = C::weights(groups[g], {step, col, lane});
       }
     }
   }
@@ -122,8 +120,8 @@ void multiply_tile(const DecodedBlock& block, const float* const* operands, int 
   }
   for (int g = 0; g < block.groups; ++g) {
     const int col = g * block.group_cols;
-    const DecodedSlice slice{&block.columns[col], &block.scales[g], static_cast<unsigned>(block.group_cols)};
-    accumulate<kTokens>(slice, operands, block.first_col + col, sums, block.lane);
+    const DecodedGroup group{&block.columns[col], &block.scales[g], block.group_cols};
+    accumulate<kTokens>(group, block.lane, operands, block.first_col + col, sums);
   }
 }
 

@@ -45,13 +45,16 @@ HWY_INLINE Floats widen_f16(hn::Vec<decltype(kNarrow<std::uint16_t>)> bits) {
   return hn::PromoteTo(kFloats, hn::BitCast(kNarrow<hwy::float16_t>, bits));
 }
 
+// What load_e4m3() must be multiplied by.
+inline constexpr float kE4m3Unit = 256;
+
 // E4M3's fields, put at the top of an F16's mantissa and the bottom of its exponent, give the value over 256,
 // subnormals included. Sign extension has by then copied the sign into place.
 HWY_INLINE Floats load_e4m3(const std::uint8_t* from) {
   const auto bytes = hn::BitCast(kNarrow<std::int8_t>, hn::LoadU(kNarrow<std::uint8_t>, from));
   const auto extended = hn::BitCast(kNarrow<std::uint16_t>, hn::PromoteTo(kNarrow<std::int16_t>, bytes));
   const auto bits = hn::And(hn::ShiftLeft<7>(extended), hn::Set(kNarrow<std::uint16_t>, 0xBF80));
-  return hn::Mul(widen_f16(bits), hn::Set(kFloats, 256.0F));
+  return widen_f16(bits);
 }
 
 // The two BF16 numbers in each word.
@@ -64,15 +67,5 @@ HWY_INLINE Floats bf16_product(Floats a, Floats b) {
   const Floats rounded_sum = hn::Mul(a, hn::Mul(b, hn::Set(kFloats, 65537.0F)));
   return hn::NegMulAdd(a, hn::Mul(b, hn::Set(kFloats, 65536.0F)), rounded_sum);
 }
-
-// How one format is packed and decoded. Each specialization, in codecs/, has
-//   kCols                       the columns of a group: a divisor of 128 that one scale covers
-//   kUnroll                     a number of columns after which weights() repeats its shifts and masks
-//   Group                       the bytes of a group
-//   pack(run, row, group)       stores one row
-//   weights(group, col, lane)   one column of a slice
-//   scales(group, lane)         what multiplies the slice's sums over the group
-template <class Traits>
-struct Codec;
 
 }  // namespace moefuse::cpu::HWY_NAMESPACE
