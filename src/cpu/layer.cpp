@@ -96,8 +96,7 @@ void add_slots(const ForwardCall& call, const LayerRoom& layer, int token, std::
     const std::int64_t row = (std::int64_t{token} * layer.slots) + slot;
     const Target target = layer.targets[row];
     if (target.bank == Target::kNoBank) continue;
-    const bool already_weighted = call.banks()[target.bank].config.options.weights_on_input;
-    const float weight = already_weighted ? 1 : slot_weight(call, token, slot, target);
+    const float weight = weights_its_input(call.banks()[target.bank]) ? 1 : slot_weight(call, token, slot, target);
     const float* values = &layer.results[(row * layer.hidden) + first_col];
     for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += weight * values[i];
   }

@@ -86,7 +86,7 @@ Plan plan_bank(const ForwardCall& call, std::span<const Target> targets, int ban
     const Target target = targets[row];
     if (target.bank != bank) continue;
     const int token = row / slots;
-    const float weight = config.options.weights_on_input ? slot_weight(call, token, row % slots, target) : 1;
+    const float weight = weights_its_input(call.banks()[bank]) ? slot_weight(call, token, row % slots, target) : 1;
     room.routes[next[target.expert]++] = {
         .expert = target.expert, .token = token, .result_row = row, .input_weight = weight};
   }

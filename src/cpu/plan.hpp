@@ -45,6 +45,11 @@ int slots_per_token(const backend::LayerShape& shape);
 void find_targets(const backend::ForwardCall& call, std::span<Target> targets);
 float slot_weight(const backend::ForwardCall& call, int token, int slot, Target target);
 
+// Whether a slot's weight scales the expert's input. A shared expert's never does: it is no routing weight.
+inline bool weights_its_input(const backend::BankCall& bank) {
+  return bank.config.options.weights_on_input && !bank.shared;
+}
+
 // These fill the front of `room`, and return that part. A layer's results have one row for each slot of each token.
 Plan plan_bank(const backend::ForwardCall& call, std::span<const Target> targets, int bank, const Plan& room);
 Plan plan_groups(const backend::GroupedCall& call, const Plan& room);
