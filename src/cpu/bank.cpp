@@ -31,7 +31,7 @@ class PanelSums {
   PanelSums(const BankJob& job, const MatrixLayout& matrix, Tile tile, int panel, OperandsOf operands_of)
       : panel_(packed_row(job, job.plan.routes[tile.first].expert) + matrix.panel_offset(panel)),
         unit_(job.layout.kernels.unit),
- has_bias_(job.bank.config.has_bias) {
+        has_bias_(job.bank.config.has_bias) {
     std::array<const float*, kMaxTileRoutes> operands;
     for (int i = 0; i < tile.count; ++i) {
       operands[i] = operands_of(tile.first + i);

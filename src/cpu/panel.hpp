@@ -41,8 +41,8 @@ struct PanelProduct {
 // All that the rest of the back end knows of a format.
 struct PanelKernels {
   int group_cols = 0;
-  int group_bytes = 0;                                         // whole cache lines
-  float unit = 1;  // what the sums must still be multiplied by: a power of two
+  int group_bytes = 0;  // whole cache lines
+  float unit = 1;       // what the sums must still be multiplied by: a power of two
   void (*pack)(const PanelSource& source, std::byte* groups);  // over zeros, which decode as weights of zero
   void (*multiply)(const PanelProduct& product);
 };

@@ -12,12 +12,8 @@ struct Codec<formats::Bf16> {
     std::array<PerRow<std::uint32_t>, kCols / 2> pairs;
   };
 
-  static void pack(const SourceRun& run, int row, Group& group) {
-    for (int pair = 0; pair < run.count / 2; ++pair) {
-      const std::uint32_t even = run.stored<std::uint16_t, 16>(2 * pair);
-      const std::uint32_t odd = run.stored<std::uint16_t, 16>((2 * pair) + 1);
-      group.pairs[pair][row] = even | odd << 16;
-    }
+  static void pack(const SourceRun<formats::Bf16>& run, int row, Group& group) {
+    for (int pair = 0; pair < run.count / 2; ++pair) group.pairs[pair][row] = run.pair(pair);
   }
 
   static HWY_INLINE Floats load_even(const std::uint32_t* pairs) { return low_bf16(hn::LoadU(kWords, pairs)); }

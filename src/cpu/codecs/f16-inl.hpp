@@ -12,13 +12,11 @@ struct Codec<formats::F16> {
     std::array<PerRow<std::uint16_t>, kCols> columns;
   };
 
-  static void pack(const SourceRun& run, int row, Group& group) {
-    for (int col = 0; col < run.count; ++col) group.columns[col][row] = run.stored<std::uint16_t, 16>(col);
+  static void pack(const SourceRun<formats::F16>& run, int row, Group& group) {
+    for (int col = 0; col < run.count; ++col) group.columns[col][row] = run.element(col);
   }
 
-  static HWY_INLINE Floats load_f16(const std::uint16_t* from) {
-    return widen_f16(hn::LoadU(kNarrow<std::uint16_t>, from));
-  }
+  static HWY_INLINE Floats load_f16(const std::uint16_t* from) { return widen_f16(load_shorts(from)); }
 
   static HWY_INLINE Quad weights(const Group& group, Place at) {
     return load_quad<load_f16>(group.columns[(at.step * kStepCols) + at.col], at.lane);

@@ -10,16 +10,23 @@ struct Codec<formats::Fp8> {
 
   struct Group {
     PerRow<float> scales;
-    std::array<PerRow<std::uint8_t>, kCols> columns;
+    std::array<PerRow<std::uint16_t>, kCols / 2> pairs;  // an even column in the low byte, the next in the high one
   };
 
-  static void pack(const SourceRun& run, int row, Group& group) {
-    group.scales[row] = run.scale<formats::Fp8>();
-    for (int col = 0; col < run.count; ++col) group.columns[run.lead + col][row] = run.stored<std::uint8_t, 8>(col);
+  static void pack(const SourceRun<formats::Fp8>& run, int row, Group& group) {
+    group.scales[row] = run.scale();
+    PerRow<std::uint16_t>* pairs = &group.pairs[run.lead / 2];
+    for (int pair = 0; pair < run.count / 2; ++pair) pairs[pair][row] = static_cast<std::uint16_t>(run.pair(pair));
   }
 
+  static HWY_INLINE Floats load_even(const std::uint16_t* pairs) {
+    return widen_e4m3(hn::ShiftLeft<8>(load_shorts(pairs)));
+  }
+  static HWY_INLINE Floats load_odd(const std::uint16_t* pairs) { return widen_e4m3(load_shorts(pairs)); }
+
   static HWY_INLINE Quad weights(const Group& group, Place at) {
-    return load_quad<load_e4m3>(group.columns[(at.step * kStepCols) + at.col], at.lane);
+    const PerRow<std::uint16_t>& pairs = group.pairs[at.step];
+    return at.col == 0 ? load_quad<load_even>(pairs, at.lane) : load_quad<load_odd>(pairs, at.lane);
   }
 
   static HWY_INLINE Quad scales(const Group& group, int lane) { return load_quad<load_f32>(group.scales, lane); }

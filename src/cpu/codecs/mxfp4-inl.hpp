@@ -13,8 +13,8 @@ struct Codec<formats::Mxfp4> {
     Nibbles<kCols> nibbles;
   };
 
-  static void pack(const SourceRun& run, int row, Group& group) {
-    group.scales[row] = run.scale_byte<formats::Mxfp4>();
+  static void pack(const SourceRun<formats::Mxfp4>& run, int row, Group& group) {
+    group.scales[row] = run.scale_byte();
     group.nibbles.pack(run, row);
   }
 
@@ -24,9 +24,7 @@ struct Codec<formats::Mxfp4> {
     return hn::BitCast(kFloats, hn::Max(exponents, hn::Set(kWords, 1U << 22)));
   }
 
-  static HWY_INLINE Quad weights(const Group& group, Place at) {
-    return kE2m1Levels.look_up(group.nibbles.codes(at));
-  }
+  static HWY_INLINE Quad weights(const Group& group, Place at) { return kE2m1Levels.look_up(group.nibbles.codes(at)); }
 
   static HWY_INLINE Quad scales(const Group& group, int lane) { return load_quad<load_e8m0>(group.scales, lane); }
 };

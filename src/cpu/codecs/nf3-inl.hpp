@@ -15,15 +15,16 @@ struct Codec<formats::Nf3> {
     std::array<CodeColumn, kCols * kBits / 8> bytes;  // the checkpoint's: a row's codes are a little-endian bit string
   };
 
-  static void pack(const SourceRun& run, int row, Group& group) {
-    group.scales[row] = run.matrix.scales.dtype == DType::kE4M3 ? run.scale_byte<formats::Nf3>() : formats::float_to_e4m3(run.scale<formats::Nf3>());
-    if (!run.matrix.unpacked_codes) {
-      for (int i = 0; i < kCols * kBits / 8; ++i) group.bytes[i][row] = run.stored<std::uint8_t, kBits>(i);
+  static void pack(const SourceRun<formats::Nf3>& run, int row, Group& group) {
+    group.scales[row] =
+        run.matrix.scales.dtype == DType::kE4M3 ? run.scale_byte() : formats::float_to_e4m3(run.scale());
+    if (!run.unpacked()) {
+      for (int i = 0; i < kCols * kBits / 8; ++i) group.bytes[i][row] = run.element(i);
       return;
     }
     for (int step = 0; step < kCols / kStepCols; ++step) {
       int word = 0;
-      for (int i = 0; i < kStepCols; ++i) word |= run.stored<std::uint8_t, 8>((step * kStepCols) + i) << (i * kBits);
+      for (int i = 0; i < kStepCols; ++i) word |= run.element((step * kStepCols) + i) << (i * kBits);
       for (int i = 0; i < kBits; ++i) group.bytes[(step * kBits) + i][row] = static_cast<std::uint8_t>(word >> (i * 8));
     }
   }

@@ -13,14 +13,12 @@ struct Codec<formats::Nvfp4> {
     Nibbles<kCols> nibbles;
   };
 
-  static void pack(const SourceRun& run, int row, Group& group) {
-    group.scales[row] = run.scale_byte<formats::Nvfp4>();
+  static void pack(const SourceRun<formats::Nvfp4>& run, int row, Group& group) {
+    group.scales[row] = run.scale_byte();
     group.nibbles.pack(run, row);
   }
 
-  static HWY_INLINE Quad weights(const Group& group, Place at) {
-    return kE2m1Levels.look_up(group.nibbles.codes(at));
-  }
+  static HWY_INLINE Quad weights(const Group& group, Place at) { return kE2m1Levels.look_up(group.nibbles.codes(at)); }
 
   static HWY_INLINE Quad scales(const Group& group, int lane) { return load_quad<load_e4m3>(group.scales, lane); }
 };

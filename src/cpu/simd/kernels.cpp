@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <span>
+#include <type_traits>
 
 #include "cpu/panel.hpp"
 #include "cpu/simd/targets.hpp"
@@ -36,18 +37,24 @@ HWY_BEFORE_NAMESPACE();
 namespace moefuse::cpu::HWY_NAMESPACE {
 namespace {
 
-template <class C>
+template <class Traits>
 HWY_FLATTEN void pack(const PanelSource& source, std::byte* groups) {
+  using C = Codec<Traits>;
+  // The rows are more streams than the hardware's prefetchers follow.
+  constexpr std::size_t kAhead = 4 * kCacheLine;
   auto* group = reinterpret_cast<C::Group*>(groups);
   for (int start = -source.lead; start < source.matrix->cols; start += C::kCols, ++group) {
     const int col = std::max(start, 0);
-    SourceRun run{.matrix = *source.matrix,
-                  .expert = source.expert,
-                  .row = source.first_row,
-                  .col = col,
-                  .count = std::min(start + C::kCols, source.matrix->cols) - col,
-                  .lead = col - start};
-    for (int row = source.panel_row, end = row + source.rows; row < end; ++row, ++run.row) C::pack(run, row, *group);
+    SourceRun<Traits> run{.matrix = *source.matrix,
+                          .expert = source.expert,
+                          .row = source.first_row,
+                          .col = col,
+                          .count = std::min(start + C::kCols, source.matrix->cols) - col,
+                          .lead = col - start};
+    for (int row = source.panel_row, end = row + source.rows; row < end; ++row, ++run.row) {
+      prefetch(run.address(0), kAhead, C::kCols * Traits::kCodeBits / 8);
+      C::pack(run, row, *group);
+    }
   }
 }
 
@@ -55,7 +62,7 @@ PanelKernels kernels_of(Format format) {
   return formats::visit(format, []<class Traits>(Traits) {
     using C = Codec<Traits>;
     static_assert(sizeof(typename C::Group) % kCacheLine == 0);
-    return PanelKernels{C::kCols, sizeof(typename C::Group), C::kUnit, &pack<C>, &multiply<C>};
+    return PanelKernels{C::kCols, sizeof(typename C::Group), C::kUnit, &pack<Traits>, &multiply<C>};
   });
 }
 

@@ -2,20 +2,28 @@
 
 namespace moefuse::cpu::HWY_NAMESPACE {
 
+// Shuffles stay within blocks of 16 bytes, and a block yields four lanes of each vector of the quad: its first eight
+// bytes alternate between vectors 0 and 1, the rest between 2 and 3.
+constexpr PerRow<std::uint8_t> shuffled_places() {
+  PerRow<std::uint8_t> places{};
+  for (int row = 0; row < kPanelRows; ++row) {
+    const int vector = row / kQuadStride;
+    const int lane = row % kQuadStride;
+    places[row] = static_cast<std::uint8_t>((lane / 4 * 16) + (vector / 2 * 8) + (lane % 4 * 2) + (vector % 2));
+  }
+  return places;
+}
+
 // A byte for each row, in the order that Levels::look_up() undoes.
 class alignas(kCacheLine) CodeColumn {
  public:
-  // Shuffles stay within blocks of 16 bytes, and a block yields four lanes of each vector of the quad: its first
-  // eight bytes alternate between vectors 0 and 1, the rest between 2 and 3.
-  std::uint8_t& operator[](int row) {
-    const int vector = row / kQuadStride;
-    const int lane = row % kQuadStride;
-    return bytes_[(lane / 4 * 16) + (vector / 2 * 8) + (lane % 4 * 2) + (vector % 2)];
-  }
+  std::uint8_t& operator[](int row) { return bytes_[kPlaces[row]]; }
 
   [[nodiscard]] HWY_INLINE Bytes slice(int lane) const { return hn::LoadU(kBytes, &bytes_[lane * kQuadVectors]); }
 
  private:
+  static constexpr PerRow<std::uint8_t> kPlaces = shuffled_places();
+
   PerRow<std::uint8_t> bytes_;
 };
 
@@ -62,8 +70,9 @@ class Nibbles {
  public:
   static constexpr int kStepCols = 4;
 
-  void pack(const SourceRun& run, int row) {
-    for (int pair = 0; pair < kCols / 2; ++pair) pairs_[pair][row] = run.stored<std::uint8_t, 4>(pair);
+  template <class Traits>
+  void pack(const SourceRun<Traits>& run, int row) {
+    for (int pair = 0; pair < kCols / 2; ++pair) pairs_[pair][row] = run.element(pair);
   }
 
   [[nodiscard]] HWY_INLINE Bytes codes(Place at) const {

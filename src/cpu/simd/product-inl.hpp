@@ -11,10 +11,6 @@ inline constexpr int kSmallestGroup = 16;
 // The hardware's prefetchers stop at the end of each page.
 inline constexpr int kPrefetchDistance = 4096;
 
-HWY_INLINE void prefetch(const void* first, std::size_t offset, std::size_t bytes) {
-  for (std::size_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(static_cast<const char*>(first) + offset + i);
-}
-
 // One group, read from its packed form.
 template <class C>
 struct PackedGroup {

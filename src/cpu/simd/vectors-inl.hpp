@@ -23,8 +23,13 @@ inline constexpr hn::Rebind<T, decltype(kFloats)> kNarrow;
 
 using Floats = hn::Vec<decltype(kFloats)>;
 using Words = hn::Vec<decltype(kWords)>;
+using Shorts = hn::Vec<hn::Rebind<std::uint16_t, decltype(kFloats)>>;
 using Bytes = hn::Vec<decltype(kBytes)>;
 using Quad = std::array<Floats, kQuadVectors>;
+
+HWY_INLINE void prefetch(const void* first, std::size_t offset, std::size_t bytes) {
+  for (std::size_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(static_cast<const char*>(first) + offset + i);
+}
 
 // The quad of decode(first of a vector's elements).
 template <auto kDecode, class T>
@@ -41,20 +46,22 @@ HWY_INLINE Quad quad_of_ones() {
 
 HWY_INLINE Floats load_f32(const float* from) { return hn::LoadU(kFloats, from); }
 
-HWY_INLINE Floats widen_f16(hn::Vec<decltype(kNarrow<std::uint16_t>)> bits) {
-  return hn::PromoteTo(kFloats, hn::BitCast(kNarrow<hwy::float16_t>, bits));
-}
+HWY_INLINE Shorts load_shorts(const std::uint16_t* from) { return hn::LoadU(kNarrow<std::uint16_t>, from); }
 
-// What load_e4m3() must be multiplied by.
+HWY_INLINE Floats widen_f16(Shorts bits) { return hn::PromoteTo(kFloats, hn::BitCast(kNarrow<hwy::float16_t>, bits)); }
+
+// What a decoded E4M3 number must still be multiplied by.
 inline constexpr float kE4m3Unit = 256;
 
-// E4M3's fields, put at the top of an F16's mantissa and the bottom of its exponent, give the value over 256,
-// subnormals included. Sign extension has by then copied the sign into place.
+// From each lane's high byte. E4M3's fields, moved one bit down behind the sign, make an F16 of the value over 256,
+// subnormals included.
+HWY_INLINE Floats widen_e4m3(Shorts bits) {
+  const auto moved = hn::ShiftRight<1>(hn::BitCast(kNarrow<std::int16_t>, bits));
+  return widen_f16(hn::And(hn::BitCast(kNarrow<std::uint16_t>, moved), hn::Set(kNarrow<std::uint16_t>, 0xBF80)));
+}
+
 HWY_INLINE Floats load_e4m3(const std::uint8_t* from) {
-  const auto bytes = hn::BitCast(kNarrow<std::int8_t>, hn::LoadU(kNarrow<std::uint8_t>, from));
-  const auto extended = hn::BitCast(kNarrow<std::uint16_t>, hn::PromoteTo(kNarrow<std::int16_t>, bytes));
-  const auto bits = hn::And(hn::ShiftLeft<7>(extended), hn::Set(kNarrow<std::uint16_t>, 0xBF80));
-  return widen_f16(bits);
+  return widen_e4m3(hn::ShiftLeft<8>(hn::PromoteTo(kNarrow<std::uint16_t>, hn::LoadU(kNarrow<std::uint8_t>, from))));
 }
 
 // The two BF16 numbers in each word.
