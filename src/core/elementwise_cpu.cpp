@@ -18,11 +18,11 @@ struct Threads {
     // Each thread's own copy of the task cannot alias what it writes, so its fields stay in registers.
 #pragma omp parallel for schedule(static) firstprivate(task) if (range.size() > 4 * kStretch)
     for (std::int64_t stretch = 0; stretch < stretches; ++stretch) {
-      const std::int64_t line = stretch / per_row;
+      const std::int64_t outer = stretch / per_row / range.rows;
+      const std::int64_t row = stretch / per_row % range.rows;
       const std::int64_t first = stretch % per_row * kStretch;
       const std::int64_t last = std::min(first + kStretch, range.pieces);
-      for (std::int64_t piece = first; piece < last; ++piece)
-        run_one(task, line / range.rows, line % range.rows, piece);
+      for (std::int64_t piece = first; piece < last; ++piece) run_one(task, outer, row, piece);
     }
   }
 };

@@ -20,6 +20,15 @@ MOEFUSE_HD bool is_nan(float value) { return (bits_of(value) & 0x7FFF'FFFFU) > 0
 
 namespace detail {
 
+// Whether a narrow float is subnormal is as good as random, and the host compiler would make ?: a branch.
+MOEFUSE_HD std::uint32_t select(bool first, std::uint32_t a, std::uint32_t b) {
+#ifdef __CUDA_ARCH__
+  return first ? a : b;
+#else
+  return b ^ ((a ^ b) & (0U - static_cast<std::uint32_t>(first)));
+#endif
+}
+
 // A small float's exponent and mantissa fields, without its sign, infinities or NaNs.
 template <int kMantissaBits, int kBias>
 struct Minifloat {
@@ -31,7 +40,7 @@ struct Minifloat {
 
   static MOEFUSE_HD float decode(std::uint32_t fields) {
     const float subnormal = float_from(kSubnormalAnchor + fields) - float_from(kSubnormalAnchor);
-    return fields >> kMantissaBits == 0 ? subnormal : float_from((fields << kDropped) + kRebias);
+    return float_from(select(fields >> kMantissaBits == 0, bits_of(subnormal), (fields << kDropped) + kRebias));
   }
 
   // Saturates at the code `largest`.
@@ -40,7 +49,7 @@ struct Minifloat {
     const std::uint32_t subnormal = bits_of(float_from(bits) + float_from(kSubnormalAnchor)) - kSubnormalAnchor;
     const std::uint32_t to_nearest_even = (1U << (kDropped - 1)) - 1 + ((bits >> kDropped) & 1U);
     const std::uint32_t normal = (bits - kRebias + to_nearest_even) >> kDropped;
-    const std::uint32_t fields = bits < kSmallestNormal ? subnormal : normal;
+    const std::uint32_t fields = select(bits < kSmallestNormal, subnormal, normal);
     return fields < largest ? fields : largest;
   }
 };

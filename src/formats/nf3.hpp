@@ -27,7 +27,8 @@ struct Nf3 : Traits<Nf3> {
   }
   // Codes ascend from -1 to 1; they are not sign and magnitude.
   static MOEFUSE_HD float level(std::uint32_t code) {
-    return (code & 4U) != 0 ? magnitude(code & 3U) : -magnitude(~code & 3U);
+    const std::uint32_t negative = (~code >> 2) & 1U;
+    return detail::with_sign(magnitude((code ^ (3 * negative)) & 3U), negative);
   }
 
   static MOEFUSE_HD float decode(std::uint32_t code, float scale, float /*global*/) {
