@@ -95,6 +95,14 @@ struct RoutedBanks {
   std::vector<Tensor> owned;  // memory that the banks point into
 };
 
+// A quantized linear layer other than a routed expert's, for a host that runs the rest of the model.
+struct QuantizedLinear {
+  std::string module;
+  Quantized weights;                  // [1, N, K] on the host
+  std::vector<std::string> tensors;   // all that the module has but its bias
+  std::shared_ptr<const void> owner;  // keeps the views valid
+};
+
 using Allocate = decltype(QuantizeOptions::allocate);
 
 // Opening one reads the configuration alone. Shards are mapped when needed, so only those must be present.
@@ -110,6 +118,12 @@ class Checkpoint {
   // The shards that hold a layer, or this rank's experts of it, relative to the folder. They need not be present:
   // the index says which they are, and without an index it is the folder's own files or "model.safetensors".
   [[nodiscard]] std::vector<std::string> files(int layer, Shard expert_parallel = {}) const;
+
+  // Those of the whole model.
+  [[nodiscard]] std::vector<std::string> files() const;
+
+  // Needs every shard.
+  [[nodiscard]] std::vector<QuantizedLinear> quantized_linears() const;
 
   // The name of the layer's MoE block, such as "model.layers.3.mlp".
   [[nodiscard]] std::string block_name(int layer) const;

@@ -35,6 +35,16 @@ bool is_foreign(std::string_view name, checkpoint::Range experts) {
   return id < experts.first || id >= experts.end();
 }
 
+std::vector<std::string> files_with(const checkpoint::Shards& shards, const std::string& prefix,
+                                    checkpoint::Range experts) {
+  if (shards.homes().empty()) return {std::string(checkpoint::kSingleShard)};
+  std::set<std::string> files;
+  for (const std::string& name : shards.names_under(prefix)) {
+    if (!is_foreign(std::string_view(name).substr(prefix.size()), experts)) files.insert(shards.homes().at(name));
+  }
+  return {files.begin(), files.end()};
+}
+
 }  // namespace
 
 struct Checkpoint::State {
@@ -78,17 +88,26 @@ std::string Checkpoint::block_name(int layer) const {
 }
 
 std::vector<std::string> Checkpoint::files(int layer, Shard expert_parallel) const {
-  const std::string prefix = block_name(layer) + ".";
-  const checkpoint::Range experts = checkpoint::experts_of(expert_parallel, info().experts);
-  const auto shards = state_->shards();
-  const auto& homes = shards->homes();
-  if (homes.empty()) return {std::string(checkpoint::kSingleShard)};
+  return files_with(*state_->shards(), block_name(layer) + ".",
+                    checkpoint::experts_of(expert_parallel, info().experts));
+}
 
-  std::set<std::string> files;
-  for (auto home = homes.lower_bound(prefix); home != homes.end() && home->first.starts_with(prefix); ++home) {
-    if (!is_foreign(std::string_view(home->first).substr(prefix.size()), experts)) files.insert(home->second);
+std::vector<std::string> Checkpoint::files() const { return files_with(*state_->shards(), "", {.count = kMaxExperts}); }
+
+std::vector<QuantizedLinear> Checkpoint::quantized_linears() const {
+  const auto source = std::make_shared<checkpoint::TensorSource>(state_->shards());
+  const checkpoint::Shards& shards = source->shards();
+  std::vector<QuantizedLinear> linears;
+  for (const auto& [name, file] : shards.homes()) {
+    if (name.find(".experts.") != std::string::npos) continue;
+    std::optional<checkpoint::LinearSpec> spec = checkpoint::quantized_module_of(*source, name);
+    if (!spec) continue;
+    spec->fp8_block = state_->config.quantization.fp8_block;
+    std::vector<std::string> tensors = shards.names_under(spec->module + ".");
+    std::erase(tensors, spec->module + ".bias");
+    linears.push_back({spec->module, checkpoint::read_linear(*source, *spec).weights, std::move(tensors), source});
   }
-  return {files.begin(), files.end()};
+  return linears;
 }
 
 LayerWeights Checkpoint::weights(int layer, const LoadOptions& options) const {

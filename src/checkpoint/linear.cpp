@@ -200,6 +200,16 @@ std::string weights_name(const TensorSource& source, const std::string& module) 
   return source.find(module, {".weight", ".weight_packed", "", "_blocks", ".blocks"});
 }
 
+std::optional<LinearSpec> quantized_module_of(TensorSource& source, const std::string& name) {
+  if (!name.ends_with(".weight") && !name.ends_with(".weight_packed")) return std::nullopt;
+  if (source.shards().shard_of(name).entry(name).shape.size() != 2) return std::nullopt;
+  const TensorView data = source.view(name);
+  if (is_float(data.dtype)) return std::nullopt;
+  return LinearSpec{.module = name.substr(0, name.rfind('.')),
+                    .rows = data.shape[0],
+                    .cols = data.shape[1] * (data.dtype == DType::kU8 ? 2 : 1)};
+}
+
 Linear read_linear(TensorSource& source, const LinearSpec& spec) { return LinearReader(source, spec).read(); }
 
 }  // namespace moefuse::checkpoint

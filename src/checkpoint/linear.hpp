@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "checkpoint/shards.hpp"
@@ -38,6 +39,10 @@ struct Linear {
 
 // The tensor with a module's weights or codes.
 std::string weights_name(const TensorSource& source, const std::string& module);
+
+// The module whose 8-bit or 4-bit codes this tensor holds, with the shape that they imply; nothing for any other
+// tensor.
+std::optional<LinearSpec> quantized_module_of(TensorSource& source, const std::string& name);
 
 Linear read_linear(TensorSource& source, const LinearSpec& spec);
 

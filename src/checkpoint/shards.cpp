@@ -69,6 +69,14 @@ bool Shards::has_prefix(std::string_view prefix) const {
   return first != homes_.end() && first->first.starts_with(prefix);
 }
 
+std::vector<std::string> Shards::names_under(std::string_view prefix) const {
+  std::vector<std::string> names;
+  for (auto home = homes_.lower_bound(prefix); home != homes_.end() && home->first.starts_with(prefix); ++home) {
+    names.push_back(home->first);
+  }
+  return names;
+}
+
 const SafetensorsReader& Shards::shard_of(const std::string& name) const {
   const auto home = homes_.find(name);
   if (home == homes_.end()) refuse_missing({&name, 1});

@@ -25,6 +25,7 @@ class Shards {
   [[nodiscard]] const ByName<std::string>& homes() const { return homes_; }
   [[nodiscard]] bool contains(std::string_view name) const { return homes_.contains(name); }
   [[nodiscard]] bool has_prefix(std::string_view prefix) const;
+  [[nodiscard]] std::vector<std::string> names_under(std::string_view prefix) const;
   [[nodiscard]] const SafetensorsReader& shard_of(const std::string& name) const;
   // For a tensor that the checkpoint holds under none of these names.
   [[noreturn]] void refuse_missing(std::span<const std::string> names) const;
