@@ -45,7 +45,9 @@ auto parse_value(const std::string& name, const std::string& text, const Parse& 
 
 template <class T, class Parse>
 CLI::Option* add_parsed(CLI::App& command, const std::string& name, T& value, Parse parse, const std::string& help) {
-  const auto store = [&value, name, parse](const std::string& text) { value = parse_value(name, text, parse); };
+  const auto store = [&value, name, parse = std::move(parse)](const std::string& text) {
+    value = parse_value(name, text, parse);
+  };
   return command.add_option_function<std::string>(name, store, help)->type_name("NAME");
 }
 

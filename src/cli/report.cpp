@@ -11,7 +11,7 @@
 namespace moefuse::cli {
 namespace {
 
-constexpr std::string_view kColumns = "{:<14} {:<9} {:<9} {:>6} {:>10} {:>7} {:>8}";
+constexpr std::string_view kColumns = "{:<18} {:<9} {:<9} {:>6} {:>10} {:>7} {:>8}";
 constexpr std::string_view kFloorColumns = " {:>9} {:>8}";
 
 std::string fixed(double value, int decimals) { return fmt::format("{:.{}f}", value, decimals); }

@@ -155,6 +155,7 @@ Subject random_subject(const Variant& variant, const SubjectOptions& options, bo
   weights.router.top_k = shape.top_k;
 
   std::vector<Bank> banks;
+  banks.reserve(weights.banks.size());
   for (BankWeights& bank : weights.banks) {
     banks.push_back({.experts = pack_random(bank, *random, options.device, keep_weights),
                      .placement = {.first_expert = bank.shared ? 0 : bank.ids.front()},
