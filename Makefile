@@ -64,6 +64,9 @@ sanitize: $(VENV)/.tools
 	cmake --build $(BUILD)-sanitize -j $(JOBS)
 	ctest --test-dir $(BUILD)-sanitize --output-on-failure --no-tests=error
 
+fuzz: command
+	tests/fuzz/run $(BUILD)
+
 clean:
 	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-fuzz
 
