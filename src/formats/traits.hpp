@@ -41,7 +41,7 @@ MOEFUSE_HD float scale_to_fit(float amax, float largest) {
 }
 
 template <class Self>
-struct Traits {
+struct Traits {  // NOLINT(bugprone-crtp-constructor-accessibility): formats are aggregates, passed as tags
   static constexpr int kGroup = 1;                      // weights per scale along K; 1 without groups
   static constexpr bool kBlockScales = false;           // a scale per Matrix::block, in place of groups
   static constexpr bool kGlobalScale = false;           // one more scale per expert

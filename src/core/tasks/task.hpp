@@ -42,7 +42,7 @@ MOEFUSE_HD void raise_to(float* target, float value) {
 
 MOEFUSE_HD void report(FaultWord* target, const formats::Matrix& m, int expert, int row, int col, Fault fault) {
   const std::int64_t index = (((std::int64_t{expert} * m.rows) + row) * m.cols) + col;
-  const auto word = static_cast<FaultWord>((index * kFaultKinds) + static_cast<int>(fault));
+  const FaultWord word = (static_cast<FaultWord>(index) * kFaultKinds) + static_cast<FaultWord>(fault);
 #ifdef __CUDA_ARCH__
   atomicMin(target, word);
 #else
