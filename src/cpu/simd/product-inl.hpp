@@ -8,8 +8,9 @@ inline constexpr int kFusedTokens = 2;
 inline constexpr int kBlockCols = 128;
 inline constexpr int kTileTokens = kLanes == 16 ? 6 : 3;
 inline constexpr int kSmallestGroup = 16;
-// The hardware's prefetchers stop at the end of each page.
-inline constexpr int kPrefetchDistance = 4096;
+// The hardware's prefetchers stop at the end of each page, and a burst of prefetches stalls the core. So each step of
+// a product also fetches a few bytes of the weights to come.
+inline constexpr std::size_t kPrefetchDistance = 4096;
 
 // One group, read from its packed form.
 template <class C>
@@ -19,7 +20,24 @@ struct PackedGroup {
   [[nodiscard]] HWY_INLINE Quad weights(Place at) const { return C::weights(*group, at); }
   [[nodiscard]] HWY_INLINE Quad scales(int lane) const { return C::scales(*group, lane); }
 
+  HWY_INLINE void fetch_ahead(std::ptrdiff_t step, int lane) const {
+    constexpr int kSteps = C::kCols / kStepCols;
+    constexpr std::size_t kShare = sizeof(*group) * kLanes / kQuadStride / kSteps;
+    // The first slice already touches the whole group.
+    constexpr std::size_t kDistance = std::max(kPrefetchDistance, sizeof(*group));
+    prefetch(group, kDistance + (((lane / kLanes * kSteps) + step) * kShare), kShare);
+  }
+
   const C::Group* group;
+};
+
+// Packed bytes to fetch, spread over the columns that are being multiplied.
+struct Upcoming {
+  [[nodiscard]] const std::byte* at(std::ptrdiff_t col) const { return first + (col * bytes_per_col); }
+  [[nodiscard]] Upcoming from(std::ptrdiff_t col) const { return {at(col), bytes_per_col}; }
+
+  const std::byte* first;
+  std::size_t bytes_per_col;
 };
 
 // One slice of one group, already decoded.
@@ -29,9 +47,17 @@ struct DecodedGroup {
   [[nodiscard]] HWY_INLINE const Quad& weights(Place at) const { return columns[(at.step * kStepCols) + at.col]; }
   [[nodiscard]] HWY_INLINE const Quad& scales(int /*lane*/) const { return *group_scales; }
 
+  // Enough lines to keep up with 16-bit weights. A smaller share asks for some lines again, which costs little.
+  HWY_INLINE void fetch_ahead(std::ptrdiff_t step, int /*lane*/) const {
+    constexpr int kLines = kLanes / 2;
+    const std::size_t stride = upcoming.bytes_per_col * kStepCols / kLines;
+    for (int i = 0; i < kLines; ++i) __builtin_prefetch(upcoming.at(step * kStepCols) + (i * stride));
+  }
+
   const Quad* columns;
   const Quad* group_scales;
   int count;
+  Upcoming upcoming;
 };
 
 // Adds one slice of one group to the totals of kTokens tokens. The loops over `sums` are unrolled, so that it lives
@@ -49,6 +75,7 @@ HWY_INLINE void accumulate(const Group& group, int lane, const float* const* ope
   const std::ptrdiff_t steps = group.cols() / Group::kStepCols;
 #pragma GCC unroll 1
   for (std::ptrdiff_t step = 0; step < steps; ++step) {
+    group.fetch_ahead(step, lane);
 #pragma GCC unroll 8
     for (int col = 0; col < Group::kStepCols; ++col) {
       const Quad& weights = group.weights({step, col, lane});
@@ -70,14 +97,12 @@ HWY_INLINE void accumulate(const Group& group, int lane, const float* const* ope
 
 template <class C, int kTokens>
 void multiply_fused(const PanelProduct& product) {
-  constexpr std::size_t kBytesPerLane = sizeof(typename C::Group) / kQuadStride;
   const auto* group = reinterpret_cast<const C::Group*>(product.groups);
   const float* const* operands = product.operands.data();
   PerRow<float>* totals = product.sums;
   for (int col = 0, cols = product.cols; col < cols; col += C::kCols, ++group) {
 #pragma GCC unroll 1
     for (int lane = 0; lane < kQuadStride; lane += kLanes) {
-      prefetch(group, kPrefetchDistance + (lane * kBytesPerLane), kLanes * kBytesPerLane);
       accumulate<kTokens>(PackedGroup<C>{group}, lane, operands, col, totals);
     }
   }
@@ -110,27 +135,28 @@ void decode(const typename C::Group* __restrict groups, DecodedBlock& __restrict
 
 // Takes `tokens` tokens, or kTokens if there are more.
 template <int kTokens>
-void multiply_tile(const DecodedBlock& block, const float* const* operands, int tokens, PerRow<float>* sums) {
+void multiply_tile(const DecodedBlock& block, const float* const* operands, int tokens, PerRow<float>* sums,
+                   Upcoming upcoming) {
   if constexpr (kTokens > 1) {
-    if (tokens < kTokens) return multiply_tile<kTokens - 1>(block, operands, tokens, sums);
+    if (tokens < kTokens) return multiply_tile<kTokens - 1>(block, operands, tokens, sums, upcoming);
   }
   for (int g = 0; g < block.groups; ++g) {
     const int col = g * block.group_cols;
-    const DecodedGroup group{&block.columns[col], &block.scales[g], block.group_cols};
+    const DecodedGroup group{&block.columns[col], &block.scales[g], block.group_cols, upcoming.from(col)};
     accumulate<kTokens>(group, block.lane, operands, block.first_col + col, sums);
   }
 }
 
-// Each tile also fetches its share of the packed bytes that come next, so that memory works while the FMA units do.
+// Each tile fetches an equal share of the packed bytes that come next.
 inline void multiply_block(const DecodedBlock& block, const PanelProduct& product,
                            std::span<const std::byte> upcoming) {
   const int tokens = static_cast<int>(product.operands.size());
   const int tiles = formats::ceil_div(tokens, kTileTokens);
-  const std::size_t share = formats::ceil_div<std::size_t>(upcoming.size(), tiles);
+  const Upcoming shares{upcoming.data(), formats::ceil_div<std::size_t>(upcoming.size(), tiles * kBlockCols)};
   for (int tile = 0; tile < tiles; ++tile) {
     const int first = tile * kTileTokens;
-    prefetch(upcoming.data(), tile * share, share);
-    multiply_tile<kTileTokens>(block, &product.operands[first], tokens - first, product.sums + first);
+    multiply_tile<kTileTokens>(block, &product.operands[first], tokens - first, product.sums + first,
+                               shares.from(tile * kBlockCols));
   }
 }
 
