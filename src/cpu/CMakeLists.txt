@@ -11,6 +11,4 @@ target_sources(moefuse PRIVATE
   simd/kernels.cpp)
 target_link_libraries(moefuse PRIVATE hwy::hwy)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/router/CMakeLists.txt)
-  add_subdirectory(router)
-endif()
+add_subdirectory(router)
