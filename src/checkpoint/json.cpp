@@ -166,7 +166,7 @@ bool Json::empty() const { return value_ == nullptr || value_->empty(); }
 
 std::string Json::complaint(std::string_view expected) const {
   return fmt::format("{}: {} is {}; expected {}", document_->file.native(), path_.empty() ? "the JSON" : shown(path_),
-                     value_ == nullptr ? "missing" : shown(value_->dump()), expected);
+                     value_ == nullptr ? "missing" : shown(value_->dump(-1, ' ', /*ensure_ascii=*/true)), expected);
 }
 
 void Json::refuse(std::string_view expected) const { throw CheckpointError(complaint(expected)); }
