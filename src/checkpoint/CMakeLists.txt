@@ -1,4 +1,5 @@
 target_sources(moefuse PRIVATE
+  batch.cpp
   block.cpp
   checkpoint.cpp
   config.cpp

@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "checkpoint/batch.hpp"
+
 namespace moefuse::checkpoint {
 namespace {
 
@@ -233,13 +235,25 @@ void LayerReader::refuse(const StoredExpert& expert, std::string_view reason) co
 Experts LayerReader::pack_bank(std::size_t bank_index, DeviceMemory& memory) const {
   const BankWeights& bank = weights_.banks[bank_index];
   Experts experts = memory.bank(bank.config);
-  for (int slot = 0; slot < bank.config.experts; ++slot) {
+  Batcher batcher;
+  for (int first = 0; first < bank.config.experts;) {
+    const ExpertWeights batch = batcher.next(std::span(bank.experts).subspan(first));
+    const auto count = static_cast<int>(batch.up.experts());
     try {
-      experts.load(slot, bank.experts[slot]);
-    } catch (const std::invalid_argument& error) {
-      blame(stored_[bank_index][slot], error.what());
+      experts.load(first, batch);
+    } catch (const std::invalid_argument&) {
+      // One at a time, to find the expert at fault.
+      for (int slot = first; slot < first + count; ++slot) {
+        try {
+          experts.load(slot, bank.experts[slot]);
+        } catch (const std::invalid_argument& error) {
+          blame(stored_[bank_index][slot], error.what());
+        }
+      }
+      throw;
     }
     source_->release_pages();
+    first += count;
   }
   return experts;
 }

@@ -32,6 +32,16 @@ TEST_P(CheckpointLoad, EveryLayoutMatchesTheOracle) {
   }
 }
 
+TEST_P(CheckpointLoad, ExpertsMayStoreTheirScalesInDifferentTypes) {
+  Layout layout = layout_named("qwen3_fp8");
+  layout.storage.resize(4, layout.storage[0]);
+  layout.storage[2].scale_type = DType::kBF16;
+  layout.storage[3].scale_type = DType::kF16;
+  const Synthetic model(layout);
+  const MoE layer = MoE::from_checkpoint(model.path(), kLayer, {.device = device()});
+  EXPECT_TRUE(within(model.run(layer), model.expected(), reference::bounds(Precision::kFP8)));
+}
+
 TEST_P(CheckpointLoad, RoutedExpertsLoadWhereAWholeLayerCannot) {
   for (const Layout& layout : all_layouts()) {
     if (!layout.routed_only) continue;
