@@ -108,7 +108,9 @@ def main() -> None:
     del float32
 
     print(f"{torch.backends.cpu.get_cpu_capability()}, {args.threads} threads, reading at {bandwidth / 1e9:.1f} GB/s")
-    print(f"PyTorch: 1 token in BF16 {torch_decode * 1e3:.2f} ms, {PREFILL_TOKENS} in FP32 {torch_prefill * 1e3:.0f} ms")
+    print(
+        f"PyTorch: 1 token in BF16 {torch_decode * 1e3:.2f} ms, {PREFILL_TOKENS} in FP32 {torch_prefill * 1e3:.0f} ms"
+    )
     print(f"format  1 token, ms  speed-up  of bandwidth  {PREFILL_TOKENS} tokens, ms  speed-up")
     for format_name in args.formats:
         layer, expert_bytes = checked_layer((gate, up, down), format_name, decode[0])
