@@ -71,13 +71,14 @@ def call_for(ids: Tensor) -> Call:
     return torch.randn(len(ids), HIDDEN).bfloat16(), ids, torch.randn(ids.shape).softmax(dim=1)
 
 
-def checked_layer(matrices: Sequence[Tensor], format_name: str, call: Call) -> tuple[Layer, int]:
+def checked_layer(matrices: Sequence[Tensor], format_name: str, call: Call, threads: int) -> tuple[Layer, int]:
     """A bank of copies of one expert, held to PyTorch's float32 result, and the bytes of each copy."""
     gate, up, down = (moefuse.quantize(matrix, format_name) for matrix in matrices)
     one = moefuse.Experts(gate, up, down, precision="bf16")
     config = moefuse.ExpertsConfig(format_name, EXPERTS, HIDDEN, INTERMEDIATE, precision="bf16")
     experts = moefuse.Experts.from_config(config, packed=one.packed.repeat(EXPERTS, 1))
-    layer = partial(experts, workspace=torch.zeros(experts.workspace_bytes(PREFILL_TOKENS, TOP_K), dtype=torch.uint8))
+    workspace = torch.zeros(experts.workspace_bytes(PREFILL_TOKENS, TOP_K), dtype=torch.uint8)
+    layer = partial(experts, workspace=workspace, max_sms=threads)
 
     x, ids, weights = call
     exact = TorchExperts(torch.cat([moefuse.dequantize(gate), moefuse.dequantize(up)], dim=1), moefuse.dequantize(down))
@@ -113,8 +114,7 @@ def main() -> None:
     )
     print(f"format  1 token, ms  speed-up  of bandwidth  {PREFILL_TOKENS} tokens, ms  speed-up")
     for format_name in args.formats:
-        layer, expert_bytes = checked_layer((gate, up, down), format_name, decode[0])
-        layer = partial(layer, max_sms=args.threads)
+        layer, expert_bytes = checked_layer((gate, up, down), format_name, decode[0], args.threads)
         one = seconds_per_call(layer, decode, 3 * args.rounds)
         many = seconds_per_call(layer, prefill, args.rounds)
         print(
