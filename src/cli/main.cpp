@@ -137,7 +137,8 @@ void declare_run(CLI::App& command, RunOptions& options) {
       ->required();
   add_path(command, "--output", options.output, "The safetensors file to write y to");
   CLI::Option* check = command.add_flag("--check", options.check, "Fail unless y agrees with the float64 oracle");
-  add_number(command, "--check-rows", options.check_rows, 1, fmt::format("How many tokens to check, evenly spread (default: {})", options.check_rows))
+  add_number(command, "--check-rows", options.check_rows, 1,
+             fmt::format("How many tokens to check, evenly spread (default: {})", options.check_rows))
       ->needs(check);
   add_parsed(command, "--precision", options.load.precision, parse_precision,
              fmt::format("Of the activations: {} (default: the model's)", kPrecisions));
@@ -197,7 +198,8 @@ void declare_bench(CLI::App& command, BenchOptions& options) {
   add_number(command, "--sms", options.workload.max_sms, 1, "Use at most this many multiprocessors (CPU threads)");
   add_batch_invariant(command, options.subject.batch_invariant);
   add_device(command, options.subject.device);
-  CLI::Option* rows = add_number(command, "--check-rows", options.check_rows, 1, fmt::format("How many rows of each cell to check (default: {})", options.check_rows));
+  CLI::Option* rows = add_number(command, "--check-rows", options.check_rows, 1,
+                                 fmt::format("How many rows of each cell to check (default: {})", options.check_rows));
   command.add_flag_callback("--no-check", [&options] { options.check_rows = 0; }, "Skip the oracle")->excludes(rows);
   command.add_flag("--json", options.json, "Print one JSON object a cell");
   for (CLI::Option* option : declare_random_layer(command, options)) {
