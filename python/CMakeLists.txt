@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 # nanobind honours STABLE_ABI from Python 3.12 on.
-nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+nanobind_add_module(_native STABLE_ABI NB_DOMAIN moefuse NOMINSIZE NB_SUPPRESS_WARNINGS
   src/convert.cpp src/layers.cpp src/module.cpp src/tensors.cpp src/weights.cpp)
 target_link_libraries(_native PRIVATE moefuse fmt::fmt)
 target_compile_definitions(_native PRIVATE MOEFUSE_VERSION="${PROJECT_VERSION}")

@@ -39,8 +39,10 @@ def _place(
         tl.store(offsets + program + 1, start + blocks * block)
         if not permuted:
             tl.store(order + start + count + lane, routes, count + lane < blocks * block)
-            for first in range(0, blocks, _SPAN):
+            first = 0
+            while first < blocks:
                 tl.store(block_experts + start // block + first + lane, program, first + lane < blocks)
+                first += _SPAN
     else:  # places a span of routes
         route = (program - experts) * _SPAN + lane
         expert = tl.load(ids + route, route < routes, experts)

@@ -30,7 +30,7 @@ class _Product:
         experts, rows, columns = weights.shape
         self.shape = job.layer.shape
         inputs: dict[str, Any] = {}
-        if job.precision == "fp8":  # for MXFP4, its fast path needs one scale a token
+        if job.precision == "fp8":
             inputs = {"dtype": "float8e4m3", "group_size": 128 if weights.format == "fp8" else 0}
         with torch.device(weights.device):
             self.layer = HummingLayer(
@@ -44,17 +44,18 @@ class _Product:
         self.layer.transform()
 
         # Humming compiles every entry of a table at the first call, so it gets only those that will run.
-        table = get_heuristics_config(self.layer.humming_config, gemm_type=layout)
-        self.tiles = [entry for entry in table if any(entry[0] < self.local_rows(t) <= entry[1] for t in job.tokens)]
-        self.configs = {"compute_config": json.dumps({"gemm_type": layout}), "tuning_config": json.dumps(self.tiles)}
+        self.tiles = {
+            count: get_heuristics_config(self.layer.humming_config, count, gemm_type=layout)
+            for count in map(self.local_rows, job.tokens)
+        }
+        table = [[count - 1, count, tile] for count, tile in sorted(self.tiles.items())]
+        self.configs = {"compute_config": json.dumps({"gemm_type": layout}), "tuning_config": json.dumps(table)}
 
     def local_rows(self, tokens: int) -> int:
         return -(-tokens * self.shape.top_k * self.shape.local // self.shape.experts)
 
     def block(self, tokens: int) -> int:
-        return next(
-            int(tile["block_shape"][0]) for low, high, tile in self.tiles if low < self.local_rows(tokens) <= high
-        )
+        return int(self.tiles[self.local_rows(tokens)]["block_shape"][0])
 
     def __call__(self, tokens: int, x: Tensor, processing: dict[str, Any], **layout: Any) -> Tensor:
         x, group_scales, token_scales = may_process_input(self.layer.humming_config, x, **processing)

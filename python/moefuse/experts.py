@@ -226,7 +226,8 @@ class Experts(FixedTypes):
 def output_for(x: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
     if out is None:
         dtype = torch.float16 if require_tensor(x, "x").dtype == torch.float16 else torch.bfloat16
-        return x.new_empty(x.shape, dtype=out_dtype or dtype)
+        # new_empty takes twice the host time.
+        return torch.empty_like(x, dtype=out_dtype or dtype, memory_format=torch.contiguous_format)
     if out_dtype not in (None, require_tensor(out, "out").dtype):
         raise TypeError(f"out is {out.dtype}, and out_dtype is {out_dtype}; they must agree")
     return out

@@ -2,10 +2,10 @@
 
 import os
 import sys
-from importlib.util import find_spec
 from pathlib import Path
+
+COMMAND = Path(__file__).parents[1] / "moefuse" / "bin" / "moefuse"
 
 
 def main() -> None:
-    package = getattr(find_spec("moefuse"), "origin", "")
-    os.execv(Path(package).parent / "bin" / "moefuse", ["moefuse", *sys.argv[1:]])
+    os.execv(COMMAND, ["moefuse", *sys.argv[1:]])

@@ -31,6 +31,8 @@ void bind_errors(nb::module_& module) {
 NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming): the module's name in Python
   using namespace moefuse::python;
   connect_to_torch();
+  // Torch's operator registry outlives the interpreter, and holds on to the package.
+  nb::set_leak_warnings(false);
   module.attr("__version__") = MOEFUSE_VERSION;
   module.def("available_devices", [] {
     nb::list names;

@@ -90,8 +90,8 @@ nb::object dequantize_in_torch(const Quantized& view) {
 nb::list dequantized_linears(const Checkpoint& checkpoint) {
   nb::list linears;
   for (const QuantizedLinear& linear : checkpoint.quantized_linears()) {
-    linears.append(
-        nb::make_tuple(linear.module, linear.tensors, dequantize_in_torch(linear.weights)[0].attr("bfloat16")()));
+    const nb::object weight = dequantize_in_torch(linear.weights).attr("squeeze")(0).attr("bfloat16")();
+    linears.append(nb::make_tuple(linear.module, linear.tensors, weight));
   }
   return linears;
 }

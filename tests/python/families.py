@@ -76,7 +76,7 @@ transformers.logging.disable_progress_bar()
 
 def moe_blocks(model):
     """By layer."""
-    names = [name.split(".") for name, _ in model.named_modules() if name.endswith(".experts")]
+    names = [name.split(".") for name, _ in model.named_modules() if name.endswith(".experts") and "packed" not in name]
     return {int(name[name.index("layers") + 1]): model.get_submodule(".".join(name[:-1])) for name in names}
 
 
@@ -105,6 +105,9 @@ def save_model(family, folder, **changes):
 
 def load_model(folder, device, dtype=torch.float32, experts="eager"):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation=experts)
+    for module in model.modules():
+        if type(module).__name__ == "DeepseekV4RMSNorm":  # loaded as float32, which its own linears refuse
+            module.to(dtype)
     return model.to(device).requires_grad_(False)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import silu
 
 import moefuse
+from moefuse_command import COMMAND
 
 REPOSITORY = Path(__file__).parents[2]
 HIDDEN, WIDTH, EXPERTS, TOP_K, TOKENS = 256, 128, 6, 3, 40
@@ -79,4 +80,4 @@ def run(*command, **options):
 
 
 def run_moefuse(*arguments):
-    return run(Path(moefuse.__file__).parent / "bin" / "moefuse", *arguments)
+    return run(COMMAND, *arguments)

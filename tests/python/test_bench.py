@@ -59,7 +59,11 @@ def test_a_wrong_or_failing_peer_loses_only_its_own_cells(tmp_path, monkeypatch)
     status, rows = run_cells(tmp_path, "cpu", "--formats", "nf3", "--contenders", "absent", "wrong", "moefuse")
     assert status == 1
     assert [row["contender"] for row in rows if "us" in row] == ["moefuse"] * 2
-    assert [row["failure"].split(":")[0] for row in rows if "us" not in row] == ["ModuleNotFoundError", "wrong", "wrong"]
+    assert [row["failure"].split(":")[0] for row in rows if "us" not in row] == [
+        "ModuleNotFoundError",
+        "wrong",
+        "wrong",
+    ]
 
 
 def test_peers_that_need_only_torch(tmp_path, gpu):

@@ -66,6 +66,10 @@ def from_pretrained(
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(f"{checkpoint} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
 
+    for module in model.modules():
+        # transformers widens these to float32, and the 16-bit linears after them then refuse their output.
+        if type(module).__name__ == "DeepseekV4RMSNorm":
+            module.to(model.config.dtype)
     for name, layer in _experts_modules(model).items():
         block = model.get_submodule(name.removesuffix(".experts"))
         banks = source.load_routed(layer, LoadOptions(next(block.parameters()).device, precision, batch_invariant))
