@@ -1,0 +1,77 @@
+// Chooses a bank's codec, and packs its weights with it.
+#include <stdexcept>
+#include <tuple>
+
+#include "cuda/experts/codecs/list.cuh"
+#include "cuda/experts/kernels.hpp"
+#include "cuda/experts/pack_kernel.cuh"
+#include "cuda/runtime.hpp"
+
+namespace moefuse::cuda {
+namespace {
+
+__global__ void write_headers(const __grid_constant__ backend::PackCall call) {
+  const int expert = static_cast<int>(blockIdx.x);
+  const auto own_or = [&](const Strided& values, float otherwise) {
+    return values.data == nullptr ? otherwise : formats::load_float(values, expert);
+  };
+  const Activation& activation = call.config.options.activation;
+  element_at<ExpertHeader>(call.packed + (expert * call.packed_stride), 0) = {
+      .alpha = own_or(call.alpha, activation.alpha),
+      .beta = own_or(call.beta, activation.beta),
+      .limit = own_or(call.limit, activation.limit),
+      .down_input_scale = own_or(call.down_input_scale, 0),
+      .unfoldable = {}};
+}
+
+template <class Codec>
+bool runs(const ExpertsConfig& config) {
+  return Codec::Traits::kFormat == config.format &&
+         (Codec::kOperand == DType::kE4M3) == (config.precision() == Precision::kFP8);
+}
+
+template <class... Codec>
+const BankKernels& find_kernels(const ExpertsConfig& config, const std::tuple<Codec...>* /*list*/) {
+  const BankKernels* found = nullptr;
+  ((found = runs<Codec>(config) ? &kernels_of<Codec>() : found), ...);
+  if (found == nullptr) throw std::logic_error("no codec runs this format in this precision");
+  return *found;
+}
+
+}  // namespace
+
+const BankKernels& kernels_for(const ExpertsConfig& config) {
+  return find_kernels(config, static_cast<const Codecs*>(nullptr));
+}
+
+void launch_pack(const backend::PackCall& call, Stream stream) {
+  const BankKernels& kernels = kernels_for(call.config);
+  const PackedLayout layout(call.config, kernels.shape);
+  const auto experts = static_cast<unsigned>(call.up.experts);
+
+  // Equal weights give equal rows, down to the header's padding.
+  check(cudaMemset2DAsync(call.packed, call.packed_stride, 0, backend::kAlignment, experts,
+                          static_cast<cudaStream_t>(stream.handle)),
+        "packing weights");
+  launch(write_headers, {.blocks = experts, .threads = 1}, stream, call);
+
+  const bool gated = layout.matrices[kGateUp].gated;
+  const PackParams matrices[] = {{.layout = layout.matrices[kGateUp],
+                                  .projection = kGateUp,
+                                  .sources = {gated ? call.gate : call.up, call.up},
+                                  .biases = {gated ? call.gate_bias : call.up_bias, call.up_bias},
+                                  .padding_rows = call.config.block_offset},
+                                 {.layout = layout.matrices[kDown],
+                                  .projection = kDown,
+                                  .sources = {call.down, call.down},
+                                  .biases = {call.down_bias, call.down_bias},
+                                  .padding_cols = call.config.block_offset}};
+  for (PackParams params : matrices) {
+    params.packed = call.packed;
+    params.packed_stride = call.packed_stride;
+    const dim3 blocks(params.layout.strips, experts);
+    launch(kernels.pack, {.blocks = blocks, .threads = kPackThreads}, stream, params);
+  }
+}
+
+}  // namespace moefuse::cuda

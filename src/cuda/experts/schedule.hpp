@@ -1,0 +1,228 @@
+// The order of a bank's work, as a function from a ticket number to an item. Plain arithmetic, tested on the host.
+//
+// An expert's tokens are cut into blocks. A block goes through up to three phases, each cut into items, and an item
+// waits only for its block's previous phase. Those items hold lower tickets, so some running worker has claimed each of
+// them: the queue finishes however few workers are resident, and needs no grid barrier.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cuda/experts/layout.hpp"
+#include "cuda/experts/tuning.hpp"
+
+namespace moefuse::cuda {
+
+enum class Phase : std::uint8_t { kGateUp, kQuantize, kDown, kEnd };
+
+inline constexpr int kWidthStep = 8;   // wgmma widths are multiples of this
+inline constexpr int kTileStrips = 4;  // two warpgroups, two strips each
+
+// A tile of fewer strips shares K out among the idle wgmma slots, which multiplies the tokens that a stage holds.
+MOEFUSE_HD constexpr int max_tokens_for(int tile_strips) { return 16 * tile_strips; }
+
+// What a bank's schedule depends on besides the routing.
+struct Workload {
+  int strips[2];  // by Projection
+  int units[2];
+  int unit_bytes;
+  int max_width;
+  int quantized_cols;  // of the intermediate; 0 when the precision leaves it as it is
+  int workers;
+  int min_tile_strips;  // 2 keeps the order of every sum fixed: only a one-strip tile adds partial sums
+  Tuning tune;
+};
+
+// The most tokens in a block. Narrow blocks decode the same weights again, so they serve only to occupy idle workers.
+MOEFUSE_HD int block_capacity(const Workload& work, int rows, int active_experts) {
+  const int tiles = ceil_div(work.strips[kGateUp], kTileStrips);
+  if (2 * active_experts * tiles > work.workers) return work.max_width;
+  const int blocks_wanted = work.workers / tiles;
+  const int width = round_up(ceil_div(rows, blocks_wanted), kWidthStep);
+  return std::clamp(width, max_tokens_for(2), work.max_width);
+}
+
+// No routing makes more blocks than this.
+constexpr int max_blocks(int experts, int rows) { return std::min(experts, rows) + (rows / max_tokens_for(2)); }
+
+struct TokenRange {
+  int first;
+  int count;
+};
+
+// Cuts tokens into `parts` ranges of near-equal numbers of whole wgmma steps: 170 tokens run as 88 + 82, not 160 + 10.
+MOEFUSE_HD TokenRange split_tokens(int tokens, int parts, int part) {
+  const int steps = ceil_div(tokens, kWidthStep);
+  const int each = steps / parts;
+  const int longer = steps % parts;
+  const int first = std::min(tokens, kWidthStep * ((part * each) + std::min(part, longer)));
+  return {.first = first, .count = std::min(tokens - first, kWidthStep * (each + (part < longer ? 1 : 0)))};
+}
+
+struct Item {
+  Phase phase;
+  int block;
+  int index;  // among its block's items of that phase
+  int span;   // strips per item
+};
+
+// The strips that an item multiplies, `tile_strips` at a time.
+struct StripRange {
+  int first;
+  int count;
+  int tile_strips;
+};
+
+// A block with too many tokens for thin tiles merges neighbouring items: the first takes all, the rest nothing.
+MOEFUSE_HD StripRange strips_of(const Item& item, int matrix_strips, int tokens) {
+  int span = item.span;
+  while (span < kTileStrips && tokens > max_tokens_for(span)) span *= 2;
+  const int first = item.index * item.span;
+  const bool merged_away = span != item.span && (first & (span - 1)) != 0;
+  return {.first = first,
+          .count = merged_away ? 0 : std::min(span, matrix_strips - first),
+          .tile_strips = std::min(span, int{kTileStrips})};
+}
+
+// Blocks are taken in bands. Round r holds the gate/up items of band r, then the quantize and down items of earlier
+// bands, far enough behind that their inputs are ready, and near enough that those are still in L2. Mixing the phases
+// also spreads the down projection's stores under the gate/up's arithmetic.
+class Schedule {
+ public:
+  Schedule() = default;
+
+  MOEFUSE_HD Schedule(const Workload& work, int blocks, int rows, int active_experts) : blocks_(blocks) {
+    if (blocks == 0) return;
+    // An expert's blocks share a band, and so read its weights at the same time.
+    weights_reused_ = 4 * blocks > 5 * active_experts;
+    while (weights_reused_ && band_shift_ < 3 && active_experts << band_shift_ < blocks) ++band_shift_;
+    bands_ = bands_of(blocks);
+
+    size_gate_up_items(work);
+    size_down_items(work);
+    if (work.quantized_cols > 0) {
+      constexpr int kValuesPerItem = 1 << 16;
+      quantize_items_ = std::min(ceil_div(ceil_div(rows, blocks) * work.quantized_cols, int{kValuesPerItem}), 8);
+    }
+
+    const int lag_items = (work.tune.v[0] ? work.tune.v[0] : 10) * work.workers / 4;
+    quantize_lag_ = std::min(bands_of(ceil_div(lag_items, gate_up_.items)), bands_);
+    down_lag_ = quantize_lag_ + (quantize_items_ > 0 ? std::min(ceil_div(quantize_lag_, 2), bands_) : 0);
+    if (quantize_items_ > 0) quantize_lag_ = ceil_div(3 * quantize_lag_, 4), down_lag_ = quantize_lag_ + ceil_div(quantize_lag_, 2);
+    if (quantize_items_ > 0 && down_lag_ >= bands_) quantize_lag_ = bands_, down_lag_ = 2 * bands_;
+    items_ = items_before(bands_ + down_lag_);
+  }
+
+  [[nodiscard]] MOEFUSE_HD int items() const { return items_; }
+  [[nodiscard]] MOEFUSE_HD int quantize_items() const { return quantize_items_; }
+  [[nodiscard]] MOEFUSE_HD bool weights_reused() const { return weights_reused_; }
+
+  // The Block::progress that lets a phase start.
+  [[nodiscard]] MOEFUSE_HD int progress_before(Phase phase, int gate_up_strips) const {
+    if (phase == Phase::kGateUp) return 0;
+    return gate_up_strips + (phase == Phase::kDown ? quantize_items_ : 0);
+  }
+
+  [[nodiscard]] MOEFUSE_HD Item item(int ticket) const {
+    int round = 0;
+    for (int end = bands_ + down_lag_; end - round > 1;) {
+      const int middle = (round + end) / 2;
+      if (items_before(middle) <= ticket) {
+        round = middle;
+      } else {
+        end = middle;
+      }
+    }
+
+    int rest = ticket - items_before(round);
+    const int gate_up_items = gate_up_.items * blocks_in(round);
+    if (rest < gate_up_items) return in_band(Phase::kGateUp, round, rest, gate_up_.span);
+    rest -= gate_up_items;
+    const int quantize_items = quantize_items_ * blocks_in(round - quantize_lag_);
+    if (rest < quantize_items) return in_band(Phase::kQuantize, round - quantize_lag_, rest, 0);
+    const int band = round - down_lag_;
+    return in_band(Phase::kDown, band, rest - quantize_items, band < tail_band_ ? down_.span : tail_.span);
+  }
+
+ private:
+  struct Cut {
+    int span = 0;
+    int items = 0;  // per block
+  };
+
+  static MOEFUSE_HD Cut cut(int strips, int span) { return {.span = span, .items = ceil_div(strips, span)}; }
+
+  // A tile that splits K four ways needs four units.
+  static MOEFUSE_HD int thinnest(const Workload& work, Projection matrix) {
+    const int units = work.units[matrix];
+    return std::max(work.min_tile_strips, units >= 4 ? 1 : units >= 2 ? 2 : 4);
+  }
+
+  // Full tiles load the fewest tokens per weight; thin ones are for when full ones would make too few waves.
+  MOEFUSE_HD void size_gate_up_items(const Workload& work) {
+    const int kWaves = work.tune.v[1] ? work.tune.v[1] : 3;
+    int span = kTileStrips;
+    while (span > thinnest(work, kGateUp) && blocks_ * work.strips[kGateUp] < kWaves * work.workers * span) span /= 2;
+    gate_up_ = cut(work.strips[kGateUp], span);
+  }
+
+  // With a short K, an item holds several tiles to pay for its ticket. The last blocks are cut finer, so that all
+  // workers finish together.
+  MOEFUSE_HD void size_down_items(const Workload& work) {
+    const int kItemBytes = (work.tune.v[2] ? work.tune.v[2] : 192) << 10;
+    const int kTailItemBytes = (work.tune.v[3] ? work.tune.v[3] : 32) << 10;
+    const int strip_bytes = work.units[kDown] * work.unit_bytes;
+    down_ = cut(work.strips[kDown], kTileStrips * std::clamp(kItemBytes / (kTileStrips * strip_bytes), 1, 4));
+    int span = thinnest(work, kDown);
+    while (span < kTileStrips && span * strip_bytes < kTailItemBytes) span *= 2;
+    tail_ = cut(work.strips[kDown], span);
+    tail_band_ = std::max(0, bands_ - bands_of(ceil_div((work.tune.v[4] ? work.tune.v[4] : 6) * work.workers, 4 * down_.items)));
+  }
+
+  [[nodiscard]] MOEFUSE_HD int bands_of(int blocks) const { return (blocks + (1 << band_shift_) - 1) >> band_shift_; }
+  [[nodiscard]] MOEFUSE_HD int blocks_before(int band) const {
+    return std::min(std::max(band, 0) << band_shift_, blocks_);
+  }
+  [[nodiscard]] MOEFUSE_HD int blocks_in(int band) const { return blocks_before(band + 1) - blocks_before(band); }
+
+  [[nodiscard]] MOEFUSE_HD int items_before(int round) const {
+    const int down_blocks = blocks_before(round - down_lag_);
+    const int tail_blocks = std::max(0, down_blocks - (tail_band_ << band_shift_));
+    return (gate_up_.items * blocks_before(round)) + (quantize_items_ * blocks_before(round - quantize_lag_)) +
+           (down_.items * (down_blocks - tail_blocks)) + (tail_.items * tail_blocks);
+  }
+
+  [[nodiscard]] MOEFUSE_HD Item in_band(Phase phase, int band, int position, int span) const {
+    const int blocks = blocks_in(band);
+    return {.phase = phase, .block = blocks_before(band) + (position % blocks), .index = position / blocks, .span = span};
+  }
+
+  int blocks_ = 0;
+  int band_shift_ = 0;  // log2 of the blocks in a band
+  int bands_ = 0;
+  Cut gate_up_;
+  Cut down_;
+  Cut tail_;
+  int tail_band_ = 0;  // the first band whose down projection is cut as tail_
+  int quantize_items_ = 0;
+  int quantize_lag_ = 0;  // in bands
+  int down_lag_ = 0;
+  int items_ = 0;
+  bool weights_reused_ = false;
+};
+
+// Up to max_width consecutive rows of one expert, and the progress of their phases.
+struct alignas(16) Block {
+  int expert;
+  int row;
+  int tokens;
+  int progress;  // gate/up strips finished, then quantize items finished on top of them
+};
+
+// A bank's part of the plan. The plan kernel writes all of it, so the workspace may hold anything before a call.
+struct alignas(16) WorkQueue {
+  Schedule schedule;
+  unsigned next_ticket;
+};
+
+}  // namespace moefuse::cuda
