@@ -85,7 +85,7 @@ Load shared_load(const Bank& bank, const TensorView& x, std::int64_t rows, const
   Load load;
   for (std::int64_t row = 0; row < rows; ++row) {
     const double weight = (weighted ? weights[row][0] : 1) * (gated ? sigmoid(logits[row][0]) : 1);
-    load.add(row, weight, bank.options.weights_on_input, 1);
+    load.add(row, weight, false, 1);  // it is no routing weight, so it never scales the input
   }
   return load;
 }

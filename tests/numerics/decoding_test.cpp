@@ -160,7 +160,7 @@ TEST_P(Decoding, Mxfp4GateAndUpRowsThatSpanTwentyBinades) {
       }
       edit_elements(weights.down.scales,
                     [](const Extents& at, double s) { return at[0] > 1 && at[2] == 1 ? s * 0x1p-20 : s; });
-      EXPECT_TRUE(meets_contract(problem, device()));
+      EXPECT_TRUE(meets_contract(problem, device(), {.more_budgets = {1}}));
     }
   }
 }

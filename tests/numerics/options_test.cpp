@@ -24,7 +24,7 @@ void expect_contract(Device device, const BankCase& bank, Case c = {}, const App
   for (const Recipe& recipe : all_recipes()) {
     c.banks[0].recipe = recipe;
     if (applies(recipe)) {
-      EXPECT_TRUE(meets_contract(c, device));
+      EXPECT_TRUE(meets_contract(c, device, {.more_budgets = {1}}));
     }
   }
 }
@@ -157,6 +157,11 @@ TEST_P(Options, ASharedExpertInAnotherFormat) {
   expect_contract(device(), {}, {.banks = {fp8}, .scale = 1.5F}, in_bf16);
   expect_contract(device(), {}, {.banks = {gated}, .tokens = 1, .dead_ids = true}, in_bf16);
   expect_contract(device(), {.experts = 1, .shared = true}, {.banks = {BankCase{}}, .tokens = 170}, in_bf16);
+}
+
+TEST_P(Options, ASharedExpertsWeightScalesItsOutput) {
+  const BankCase shared{.experts = 1, .weights_on_input = true, .shared = true, .shared_weights = true};
+  EXPECT_TRUE(meets_contract(Case{.banks = {{.weights_on_input = true}, shared}}, device()));
 }
 
 TEST_P(Options, HybridLayers) {

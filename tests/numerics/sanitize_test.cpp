@@ -8,7 +8,7 @@ namespace {
 
 MOEFUSE_DEVICE_SUITE(Sanitize);
 
-constexpr RunOptions kOwnWorkspace{.lend_workspace = false};
+const RunOptions kOwnWorkspace{.lend_workspace = false};
 
 TEST_P(Sanitize, EveryTileWidth) {
   for (const Recipe& recipe : all_recipes()) {
@@ -17,9 +17,9 @@ TEST_P(Sanitize, EveryTileWidth) {
       std::vector<int> counts;
       for (int count = widest - 1; count > std::max(widest - 40, 0); count -= 8) counts.push_back(count);
       const BankCase bank{.recipe = recipe, .experts = static_cast<int>(counts.size()), .intermediate = 96};
-      Case c{.banks = {bank}, .hidden = 160};
+      Case c{.banks = {bank}, .hidden = widest <= 32 ? 544 : 160};  // few tokens may split a deep K
       c.give_counts(counts);
-      EXPECT_TRUE(meets_contract(c, device(), {.max_sms = 2, .lend_workspace = false}));
+      EXPECT_TRUE(meets_contract(c, device(), {.lend_workspace = false, .more_budgets = {1}}));
     }
   }
 }
@@ -47,6 +47,11 @@ TEST_P(Sanitize, EveryOptionOnTheSmallestEdges) {
     const BankCase deep{.recipe = recipe, .experts = 2, .activation = {.kind = Activation::Kind::kReLU2}};
     EXPECT_TRUE(meets_contract(Case{.banks = {deep}, .tokens = 1, .hidden = 2048 + edge}, device(), kOwnWorkspace));
   }
+}
+
+TEST_P(Sanitize, TheSortOfManyRoutes) {
+  const Case c{.banks = {{.experts = 70, .intermediate = 8}}, .tokens = 2501, .top_k = 7, .hidden = 8, .dead_ids = true};
+  EXPECT_TRUE(meets_contract(c, device(), kOwnWorkspace));
 }
 
 TEST_P(Sanitize, QuantizedInputAndGroupedRows) {

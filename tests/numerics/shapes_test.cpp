@@ -12,12 +12,7 @@ constexpr int kWidestStep = 168;
 
 // A small budget makes a GPU choose its widest tiles, and makes each block run many.
 void expect_contract_at_every_budget(const Case& c, Device device) {
-  const Problem problem = make_problem(c);
-  const reference::Expected expected = problem.expected();
-  EXPECT_TRUE(matches(problem, expected, device));
-  if (device.is_cuda()) {
-    EXPECT_TRUE(matches(problem, expected, device, {.max_sms = 2}));
-  }
+  EXPECT_TRUE(meets_contract(c, device, {.more_budgets = {1, 2, 9}}));
 }
 
 void expect_contract_with_counts(const Recipe& recipe, const std::vector<int>& counts, Device device) {
@@ -51,6 +46,17 @@ TEST_P(Tiles, FewExpertsAroundEveryStep) {
       expect_contract_with_counts(recipe, {step - 1, step, step + 1}, device());
     }
     expect_contract_with_counts(recipe, {321, 640}, device());
+  }
+}
+
+// Few tokens on a deep layer, where a GPU splits K.
+TEST_P(Tiles, FewTokensOnDeepLayers) {
+  for (const Recipe& recipe : all_recipes()) {
+    Case c{.banks = {{.recipe = recipe, .intermediate = 672, .bias = DType::kF32}}, .hidden = 544};
+    for (const std::vector<int>& counts : {std::vector{7, 9, 16, 17}, std::vector{24, 25, 32, 33}}) {
+      c.give_counts(counts);
+      expect_contract_at_every_budget(c, device());
+    }
   }
 }
 

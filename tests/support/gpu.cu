@@ -115,6 +115,7 @@ bool finishes_while_sms_are_held(Device device, int sms, const std::function<voi
       std::this_thread::yield();
     }
   }
+  cudaGetLastError();  // "not ready" would stay on record
   work();
   signals->release = 1;
   check(cudaStreamSynchronize(native({stream.get()})));

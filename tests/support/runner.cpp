@@ -1,7 +1,5 @@
 #include "support/runner.hpp"
 
-#include <fmt/core.h>
-
 #include <cstddef>
 #include <exception>
 #include <functional>
@@ -141,14 +139,20 @@ Tensor Runner::run() const {
 
 ::testing::AssertionResult matches(const Problem& problem, const reference::Expected& expected, Device device,
                                    const RunOptions& options) {
-  const std::string budget = fmt::format("; max_sms={}", options.max_sms);
+  std::vector<int> budgets{options.max_sms};
+  if (device.is_cuda()) budgets.insert(budgets.end(), options.more_budgets.begin(), options.more_budgets.end());
+  int budget = budgets.front();
   try {
-    const Runner runner(problem, device, options);
-    runner.launch();
-    ::testing::AssertionResult verdict = agrees(problem, runner.result(), expected);
-    return verdict ? runner.left_the_rest_alone() : verdict << budget;
+    Runner runner(problem, device, options);
+    for (std::size_t i = 0; i < budgets.size(); ++i) {
+      runner.options.launch.max_sms = budget = budgets[i];
+      if (i > 0) copy(problem.out, runner.out);
+      ::testing::AssertionResult verdict = agrees(problem, runner.run(), expected);
+      if (!verdict) return verdict << "; max_sms=" << budget;
+    }
+    return runner.left_the_rest_alone();
   } catch (const std::exception& error) {
-    return ::testing::AssertionFailure() << problem.description << budget << "\n  threw: " << error.what();
+    return ::testing::AssertionFailure() << problem.description << "\n  max_sms=" << budget << " threw: " << error.what();
   }
 }
 

@@ -14,6 +14,7 @@ namespace moefuse::test {
 struct RunOptions {
   int max_sms = 0;
   bool lend_workspace = true;  // a poisoned one; otherwise the call allocates its own
+  std::vector<int> more_budgets;  // a GPU then runs the call at these too, since its choice of tiles follows them
 };
 
 // The problem's tensors on a device, with their strides, offsets and padding, and its banks packed there.
