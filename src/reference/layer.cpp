@@ -115,12 +115,15 @@ Matrix gather(const Matrix& x, std::span<const std::int64_t> rows) {
   return gathered;
 }
 
+// Different experts round independently, but a token that names one expert twice gets the same roundings twice.
 void accumulate(const Load& load, const Expected& part, Expected& sum) {
+  std::map<std::int64_t, double> slack;
   for (std::int64_t i = 0; i < part.values.rows(); ++i) {
     const std::span<double> row = sum.values[load.rows[i]];
     for (std::size_t col = 0; col < row.size(); ++col) row[col] += load.output_factors[i] * part.values[i][col];
-    sum.slack[load.rows[i]] = std::hypot(sum.slack[load.rows[i]], load.output_factors[i] * part.slack[i]);
+    slack[load.rows[i]] += std::abs(load.output_factors[i]) * part.slack[i];
   }
+  for (const auto& [row, own] : slack) sum.slack[row] = std::hypot(sum.slack[row], own);
 }
 
 }  // namespace

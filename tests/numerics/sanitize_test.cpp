@@ -50,7 +50,8 @@ TEST_P(Sanitize, EveryOptionOnTheSmallestEdges) {
 }
 
 TEST_P(Sanitize, TheSortOfManyRoutes) {
-  const Case c{.banks = {{.experts = 70, .intermediate = 8}}, .tokens = 2501, .top_k = 7, .hidden = 8, .dead_ids = true};
+  const Case c{
+      .banks = {{.experts = 70, .intermediate = 8}}, .tokens = 2501, .top_k = 7, .hidden = 8, .dead_ids = true};
   EXPECT_TRUE(meets_contract(c, device(), kOwnWorkspace));
 }
 

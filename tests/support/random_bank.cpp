@@ -46,8 +46,12 @@ class Drawer {
       : bank_(bank), data_(c.data), random_(random), owner_(owner) {}
 
   Quantized matrix(std::int64_t rows, std::int64_t cols) {
-    const double size = data_ == Data::kSameSigned ? 4.0 / cols : 1 / std::sqrt(cols);
-    const Tensor floats = random_tensor(DType::kF32, {bank_.experts, rows, cols}, random_, size, data_);
+    const bool same_signed = data_ == Data::kSameSigned;
+    const double size = same_signed ? 4.0 / cols : 1 / std::sqrt(cols);
+    // Outliers are for the tokens. Where they meet others in the weights, one intermediate value can outweigh all the
+    // rest of a batch, and the whole output's error is then one row's.
+    const Data data = same_signed ? Data::kSameSigned : Data::kGaussian;
+    const Tensor floats = random_tensor(DType::kF32, {bank_.experts, rows, cols}, random_, size, data);
     Quantized weights = owner_.quantized(floats, bank_.recipe);
     vary_scales(weights);
     store(weights);

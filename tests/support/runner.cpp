@@ -152,7 +152,8 @@ Tensor Runner::run() const {
     }
     return runner.left_the_rest_alone();
   } catch (const std::exception& error) {
-    return ::testing::AssertionFailure() << problem.description << "\n  max_sms=" << budget << " threw: " << error.what();
+    return ::testing::AssertionFailure() << problem.description << "\n  max_sms=" << budget
+                                         << " threw: " << error.what();
   }
 }
 

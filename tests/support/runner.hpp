@@ -13,7 +13,7 @@ namespace moefuse::test {
 
 struct RunOptions {
   int max_sms = 0;
-  bool lend_workspace = true;  // a poisoned one; otherwise the call allocates its own
+  bool lend_workspace = true;     // a poisoned one; otherwise the call allocates its own
   std::vector<int> more_budgets;  // a GPU then runs the call at these too, since its choice of tiles follows them
 };
 
