@@ -111,7 +111,7 @@ Expected run_expert(const ExpertWeights& weights, const ExpertsOptions& options,
   Matrix operands(up.rows(), up.cols());
   std::vector<double> slack(up.rows());
 #pragma omp taskloop default(shared) num_tasks(32) if (up.rows() * up.cols() > (1 << 13))
-  for (std::int64_t row = 0; row < up.rows(); ++row) {
+  for (std::size_t row = 0; row < slack.size(); ++row) {
     std::vector<double> values(up.cols());
     for (std::int64_t col = 0; col < up.cols(); ++col) values[col] = activate(activation, gate[row][col], up[row][col]);
     std::ranges::copy(quantizer.operands(values), operands[row].begin());

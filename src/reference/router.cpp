@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
-#include <functional>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "reference/expert.hpp"
@@ -41,7 +41,7 @@ Choice choose_best(std::span<const double> merits, std::size_t count) {
   Choice choice{.chosen = std::vector<std::int64_t>(merits.size())};
   std::vector<std::int64_t>& order = choice.chosen;
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](std::int64_t i) { return merits[i]; });
+  std::ranges::sort(order, {}, [&](std::int64_t i) { return std::pair(-merits[i], i); });
   if (count < order.size()) choice.margin = merits[order[count - 1]] - merits[order[count]];
   order.resize(count);
   return choice;

@@ -66,8 +66,8 @@ std::string failed_routes(const Routes& routes, const Indices& tokens) {
 std::string report(const Problem& problem, const reference::Matrix& actual, const reference::Expected& expected,
                    const reference::Comparison& comparison, const reference::Sample& sample) {
   const reference::Bounds bounds = problem.bounds();
-  const std::string errors = fmt::format("error {:.2g} (bound {}), worst row {:.2g} (bound {})", comparison.whole,
-                                         bounds.whole, comparison.worst_row, bounds.row);
+  std::string errors = fmt::format("error {:.2g} (bound {}), worst row {:.2g} (bound {})", comparison.whole,
+                                   bounds.whole, comparison.worst_row, bounds.row);
   if (comparison.failed_rows.empty()) return errors;
   Indices tokens;
   for (const std::int64_t row : comparison.failed_rows) tokens.push_back(sample.empty() ? row : sample[row]);
