@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <optional>
 
 #include "moefuse/error.hpp"
 
@@ -37,34 +38,75 @@ std::string_view python_constant(std::string_view text) {
   return {};
 }
 
-// Enforces the limits, and turns Python's constants into strings.
-std::string standard_json(std::string_view text, const fs::path& file) {
-  if (text.size() > kMaxJsonBytes) {
-    fail(file, fmt::format("has {} bytes of JSON; the limit is {} MiB", text.size(), kMaxJsonBytes >> 20));
-  }
-  std::string result;
-  result.reserve(text.size());
-  int depth = 0;
-  int values = 0;
-  while (!text.empty()) {
-    const char c = text.front();
-    const bool opens = c == '{' || c == '[';
-    depth += static_cast<int>(opens) - static_cast<int>(c == '}' || c == ']');
-    values += static_cast<int>(opens || c == ',');
-    if (depth > kMaxJsonDepth) fail(file, fmt::format("its JSON nests deeper than the limit of {}", kMaxJsonDepth));
-    if (values > kMaxJsonValues) fail(file, fmt::format("has more JSON values than the limit of {}", kMaxJsonValues));
-
-    if (const std::string_view constant = python_constant(text); !constant.empty()) {
-      result += literal(constant);
-      text.remove_prefix(constant.size());
-    } else {
-      const std::size_t length = c == '"' ? string_length(text) : 1;
-      result.append(text.substr(0, length));
-      text.remove_prefix(length);
+// Goes over the text ahead of the parser: enforces the limits, turns Python's constants into strings, and cuts a long
+// table between two members into pieces that are each a document.
+class Scanner {
+ public:
+  // `table` is the key of the object to cut, empty for the outermost. Without it there is one piece.
+  Scanner(std::string_view text, const fs::path& file, std::optional<std::string_view> table = {})
+      : rest_(text),
+        file_(file),
+        table_depth_(!table           ? kMaxJsonDepth + 1
+                     : table->empty() ? 1
+                                      : 2),
+        table_key_(literal(table.value_or(""))) {
+    if (text.size() > kMaxJsonBytes) {
+      fail(file, fmt::format("has {} bytes of JSON; the limit is {} MiB", text.size(), kMaxJsonBytes >> 20));
     }
   }
-  return result;
-}
+
+  // Whether another piece follows.
+  [[nodiscard]] bool was_cut() const { return was_cut_; }
+
+  std::string next_piece() {
+    std::string piece = !was_cut_ ? "" : table_depth_ == 1 ? "{" : fmt::format("{{{}:{{", table_key_);
+    was_cut_ = false;
+    int values = 0;
+    while (!rest_.empty()) {
+      const std::string_view token = next_token();
+      was_cut_ = token == "," && in_table_ && depth_ == table_depth_ && values >= kPieceValues;
+      if (was_cut_) return piece.append(table_depth_, '}');
+      if ((token == "," || token == "{" || token == "[") && ++values > kMaxJsonValues) {
+        fail(file_, fmt::format("has more JSON values than the limit of {}", kMaxJsonValues));
+      }
+      if (python_constant(token).empty()) {
+        piece += token;
+      } else {
+        piece += literal(token);
+      }
+    }
+    return piece;
+  }
+
+ private:
+  static constexpr int kPieceValues = 1 << 14;
+
+  // A string, one of Python's constants or a single character.
+  std::string_view next_token() {
+    const char c = rest_.front();
+    const std::size_t length =
+        c == '"' ? string_length(rest_) : std::max<std::size_t>(python_constant(rest_).size(), 1);
+    const std::string_view token = rest_.substr(0, length);
+    rest_.remove_prefix(length);
+    if (c == '"') last_string_ = token;
+    if (c == '}' || c == ']') --depth_;
+    if (c == '{' || c == '[') {
+      if (++depth_ > kMaxJsonDepth)
+        fail(file_, fmt::format("its JSON nests deeper than the limit of {}", kMaxJsonDepth));
+      if (depth_ == table_depth_) in_table_ = c == '{' && (depth_ == 1 || last_string_ == table_key_);
+    }
+    return token;
+  }
+
+  std::string_view rest_;
+  const fs::path& file_;
+  int table_depth_;
+  std::string table_key_;
+  std::string_view last_string_;
+  int depth_ = 0;
+  bool in_table_ = false;
+  bool was_cut_ = false;
+};
 
 }  // namespace
 
@@ -73,10 +115,25 @@ struct Json::Document {
   nlohmann::json root;
 };
 
-Json Json::parse(std::string_view text, const fs::path& file) {
+Json Json::parse(std::string_view text, const fs::path& file) { return build(Scanner(text, file).next_piece(), file); }
+
+void Json::for_each_tensor(std::string_view text, const fs::path& file, std::string_view within,
+                           const std::function<void(const Json&)>& visit) {
+  Scanner scanner(text, file, within);
+  int count = 0;
+  do {
+    const Json piece = build(scanner.next_piece(), file);
+    for (const Json& member : (within.empty() ? piece : piece[within]).members()) {
+      if (++count > kMaxTensors) fail(file, fmt::format("lists more tensors than the limit of {}", kMaxTensors));
+      visit(member);
+    }
+  } while (scanner.was_cut());
+}
+
+Json Json::build(const std::string& standard_text, const fs::path& file) {
   Json result;
   try {
-    result.document_ = std::make_shared<Document>(Document{file, nlohmann::json::parse(standard_json(text, file))});
+    result.document_ = std::make_shared<Document>(Document{file, nlohmann::json::parse(standard_text)});
   } catch (const nlohmann::json::exception& error) {
     const std::string_view reason = error.what();  // "[json.exception.<id>] <reason>"
     fail(file, fmt::format("is not valid UTF-8 JSON: {}", shown(reason.substr(reason.find(' ') + 1))));
@@ -114,7 +171,6 @@ Json Json::first_of(std::initializer_list<std::string_view> keys) const {
 std::vector<Json> Json::items() const {
   if (value_ == nullptr) return {};
   if (!value_->is_array()) refuse("a list");
-  if (value_->size() > kMaxJsonItems) refuse(fmt::format("a list of at most {} items", kMaxJsonItems));
   std::vector<Json> result;
   result.reserve(value_->size());
   for (const nlohmann::json& item : *value_) result.push_back(child(&item, std::to_string(result.size())));

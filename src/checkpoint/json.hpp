@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
@@ -15,12 +16,11 @@
 
 namespace moefuse::checkpoint {
 
-// Checked before any of a document is built, so together they bound its memory.
+// Checked before anything is built, so together they bound the memory.
 inline constexpr std::size_t kMaxJsonBytes = std::size_t{128} << 20;
-inline constexpr int kMaxJsonValues = 1 << 22;
+inline constexpr int kMaxJsonValues = 1 << 20;  // held at one time
 inline constexpr int kMaxJsonDepth = 64;
-// Of a list that is read.
-inline constexpr std::size_t kMaxJsonItems = 1 << 18;
+inline constexpr int kMaxTensors = 1 << 21;  // in a header or an index
 
 // A null is absent, like a missing key. The typed getters refuse an absent value.
 class Json {
@@ -29,6 +29,10 @@ class Json {
   // The text is an object. It may start with a byte-order mark and hold Python's NaN and Infinity.
   static Json parse(std::string_view text, const fs::path& file);
   static Json read(const fs::path& file) { return parse(MappedFile(file).bytes(), file); }
+  // Visits the members of a table of tensors: the whole object, or the one under the key `within`. Such a table can
+  // have a million members, so they are parsed a few at a time.
+  static void for_each_tensor(std::string_view text, const fs::path& file, std::string_view within,
+                              const std::function<void(const Json&)>& visit);
 
   explicit operator bool() const { return value_ != nullptr; }
   [[nodiscard]] Json operator[](std::string_view key) const;
@@ -54,6 +58,7 @@ class Json {
 
  private:
   struct Document;
+  static Json build(const std::string& standard_text, const fs::path& file);
   [[nodiscard]] Json child(const nlohmann::json* value, std::string_view key) const;
 
   std::shared_ptr<const Document> document_;

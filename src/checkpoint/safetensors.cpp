@@ -108,10 +108,10 @@ SafetensorsReader::SafetensorsReader(const fs::path& path) : path_(path), file_(
     fail(path, fmt::format("is truncated: it has {} bytes, and its header alone takes {}", all.size(), header_bytes));
   }
 
-  for (const Json& member : Json::parse(all.substr(kLengthBytes, header_bytes), path).members()) {
-    if (member.key() == kMetadata) continue;
-    entries_.emplace_hint(entries_.end(), member.key(), read_entry(member, kLengthBytes + header_bytes));
-  }
+  Json::for_each_tensor(all.substr(kLengthBytes, header_bytes), path, "", [&](const Json& member) {
+    if (member.key() != kMetadata)
+      entries_[std::string(member.key())] = read_entry(member, kLengthBytes + header_bytes);
+  });
   check_extents();
 }
 

@@ -46,12 +46,11 @@ Shards::Shards(fs::path folder) : folder_(std::move(folder)), catalog_(folder_) 
 }
 
 void Shards::read_index() {
-  const Json weight_map = Json::read(catalog_)["weight_map"];
-  if (weight_map.empty()) weight_map.refuse("an object that gives each tensor's file");
-  for (const Json& file : weight_map.members()) {
+  Json::for_each_tensor(MappedFile(catalog_).bytes(), catalog_, "weight_map", [&](const Json& file) {
     if (!stays_inside(file.text())) file.refuse("the name of a file inside the checkpoint's folder");
-    homes_.emplace_hint(homes_.end(), file.key(), file.text());
-  }
+    homes_[std::string(file.key())] = file.text();
+  });
+  if (homes_.empty()) fail(catalog_, "lists no tensors; expected a weight_map that gives each tensor's file");
 }
 
 void Shards::add_shard(const std::string& file) {

@@ -171,7 +171,7 @@ TEST(CheckpointConfig, RefusesByName) {
            {settings(hybrid + R"({}, "demoted_format": "exl3_3")"), R"(demoted_format is "exl3_3")"},
            {R"("a": 1,)", "not valid UTF-8 JSON"},
            {R"("a": )" + std::string(100000, '['), "deeper than the limit of 64"},
-           {R"("a": [)" + std::string(5000000, ','), "more JSON values than the limit"}}) {
+           {R"("a": [)" + std::string(1100000, ','), "more JSON values than the limit"}}) {
     EXPECT_TRUE(refuses([&config = members] { info_of(config_with(config)); }, {"config.json", says}));
   }
   EXPECT_TRUE(refuses([] { Checkpoint("/no/such/model"); }, {"/no/such/model", "does not exist"}));

@@ -206,6 +206,27 @@ TEST(CheckpointShards, LoadWithoutAnIndexAndThroughLinks) {
   EXPECT_TRUE(refuses(loading(snapshot), {"twin.safetensors", "rest.safetensors", "no index"}));
 }
 
+TEST(CheckpointShards, LongIndexesAndHeadersAreReadWhole) {
+  const Synthetic model(layout_named("qwen3"));
+  constexpr int kCount = 20000;
+  const Tensor one = zeros(DType::kU8, {1});
+  std::vector<NamedTensor> tensors;
+  std::string members;
+  for (int i = 0; i < kCount; ++i) {
+    if (i % 4 == 0) tensors.push_back({fmt::format("a,{{{}", i), one});
+    members += fmt::format(R"({}"a,{{{}": "{}")", i == 0 ? "" : ",", i, i);
+  }
+  write_safetensors(model.path() / "long", tensors);
+  EXPECT_EQ(Safetensors(model.path() / "long").names().size(), tensors.size());
+
+  fs::remove(model.path() / "model.safetensors");
+  const std::string index = fmt::format(R"({{"metadata": {{{0}}}, "weight_map": {{{0}}}, "more": [1, 2]}})", members);
+  model.write("model.safetensors.index.json", index);
+  EXPECT_EQ(Checkpoint(model.path()).files().size(), kCount);
+  model.write("model.safetensors.index.json", index.substr(0, index.size() - 100));
+  EXPECT_TRUE(refuses(loading(model), {"index.json", "not valid"}));
+}
+
 TEST(CheckpointShards, WeightsMayArriveAfterOpening) {
   const Synthetic model(layout_named("qwen3"));
   fs::remove(model.path() / "model.safetensors");
