@@ -173,7 +173,8 @@ def main() -> None:
             )
             report_loading(plain, device)
             report_loading(quantized, device)
-            report_host_time(quantized, device)
+            if device == "cuda":  # on the CPU the host does the work itself
+                report_host_time(quantized, device)
     if "model" in arguments.parts:
         model = random_model(device, arguments.layers)
         report_tokens_per_second(model, "grouped_mm", arguments)

@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, TypeVar
@@ -58,8 +58,9 @@ def compare(rows: list[Row]) -> list[Row]:
     ]
 
 
-def markdown(header: list[str], lines: Iterable[list[object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in [header, ["---"] * len(header), *lines])
+def markdown(header: list[str], lines: Iterable[Sequence[object]]) -> str:
+    rows: list[Sequence[object]] = [header, ["---"] * len(header), *lines]
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
 
 
 def summary(cells: list[Row]) -> str:

@@ -39,9 +39,8 @@ class Checkpoint:
             self.folder = Path(name).expanduser()
         else:
             self.folder = _fetch_config(self._repository, revision)
-            for optional in ("hf_quant_config.json", "model.safetensors.index.json"):
-                with suppress(FileNotFoundError):  # offline, what is not in the cache counts as absent
-                    self.fetch(optional)
+            self.fetch("hf_quant_config.json", optional=True)
+            self.fetch("model.safetensors.index.json", optional=True)
         self._reader = _native.Checkpoint(self.folder)
 
     def load(self, layer: int, options: LoadOptions) -> dict[str, Any]:
@@ -58,13 +57,13 @@ class Checkpoint:
             self.fetch(shard)
         return layer, vars(options) | {"device": str(device)}
 
-    def fetch(self, file: str) -> bool:
-        """Whether the folder now has it."""
+    def fetch(self, file: str, *, optional: bool = False) -> bool:
+        """Whether the folder now has it. Offline, an optional file that is not in the cache counts as absent."""
         if self._repository is not None:
             from huggingface_hub import errors, hf_hub_download
 
             # The folder's name is the commit, which keeps all files at one revision.
-            with suppress(errors.RemoteEntryNotFoundError):
+            with suppress(errors.EntryNotFoundError if optional else errors.RemoteEntryNotFoundError):
                 hf_hub_download(self._repository, file, revision=self.folder.name)
         return (self.folder / file).exists()
 

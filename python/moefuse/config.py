@@ -6,7 +6,7 @@ A compiled graph can hold strings and no objects, so each configuration also has
 from __future__ import annotations
 
 import json
-from dataclasses import KW_ONLY, asdict, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
 from typing import Any
 
@@ -68,18 +68,13 @@ class RouterConfig:
 
 
 def experts_config(fields: dict[str, Any]) -> ExpertsConfig:
-    nested = {"activation": Activation(**fields["activation"]), "block": tuple(fields["block"])}
+    nested: dict[str, Any] = {"activation": Activation(**fields["activation"]), "block": tuple(fields["block"])}
     return ExpertsConfig(**fields | nested)
-
-
-def _key(fields: dict[str, Any]) -> str:
-    # numpy's and torch's scalars pass as the numbers that they hold.
-    return json.dumps(fields, default=lambda scalar: scalar.item())
 
 
 def layout_key(config: ExpertsConfig, device: torch.device) -> str:
     """Equal keys mean that packed bytes can be exchanged."""
-    return _key({"moefuse": _native.__version__, "device": device.type, "config": asdict(config)})
+    return json.dumps({"moefuse": _native.__version__, "device": device.type, "config": _native.experts_fields(config)})
 
 
 @cache
@@ -96,8 +91,7 @@ def layouts(keys: str) -> tuple[_native.Layout, ...]:
 
 
 def router_key(config: RouterConfig) -> str:
-    _native.RouterConfig(config)  # refuses what JSON could not hold, by name
-    return _key(asdict(config))
+    return json.dumps(_native.router_fields(config))
 
 
 @cache

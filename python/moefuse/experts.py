@@ -103,7 +103,7 @@ class Experts(FixedTypes):
             packed = torch.zeros((config.experts, config.packed_bytes(device)), dtype=torch.uint8, device=device)
         elif require_tensor(packed, "packed").device != resolve_device(device or packed.device):
             raise ValueError(f"packed is on {packed.device}, and device is {device}; they must agree")
-        self._config = config
+        self._config = replace(config, precision=_native.experts_fields(config)["precision"])
         self._key = layout_key(config, packed.device)
         self._layout().check(packed)
         self.register_buffer("packed", packed)

@@ -116,13 +116,14 @@ nb::dict shape_fields_of(const ExpertsConfig& config) {
   return fields;
 }
 
-nb::dict fields_of(const ExpertsOptions& options) {
+nb::dict fields_of(const ExpertsConfig& config) {
+  const ExpertsOptions& options = config.options;
   nb::dict activation;
   activation["kind"] = kActivationNames.at(static_cast<std::size_t>(options.activation.kind));
   activation["alpha"] = options.activation.alpha;
   activation["beta"] = options.activation.beta;
   activation["limit"] = options.activation.limit;
-  nb::dict fields;
+  nb::dict fields = shape_fields_of(config);
   fields["activation"] = activation;
   fields["power_of_two_scales"] = options.power_of_two_scales;
   fields["input_scale"] = options.input_scale;

@@ -59,7 +59,7 @@ ExpertsOptions options_of(nb::handle config);
 ExpertsConfig config_of(nb::handle config);
 // The fields that the weights decide.
 nb::dict shape_fields_of(const ExpertsConfig& config);
-nb::dict fields_of(const ExpertsOptions& options);
+nb::dict fields_of(const ExpertsConfig& config);
 
 RouterConfig router_config_of(nb::handle config);
 nb::dict fields_of(const RouterConfig& config);

@@ -156,6 +156,9 @@ void bind_layers(nb::module_& module) {
     return new RouterConfig(router_config_of(config));
   }));
 
+  // A configuration's fields as the library reads them, with its defaults filled in.
+  module.def("experts_fields", [](nb::handle config) { return fields_of(config_of(config)); });
+  module.def("router_fields", [](nb::handle config) { return fields_of(router_config_of(config)); });
   module.def("why_unsupported", [](nb::handle config) { return why_unsupported(config_of(config)); });
   module.def("shape_fields", [](const nb::dict& weights, nb::handle options) {
     return shape_fields_of(ExpertsConfig::of(expert_weights_of(weights), options_of(options)));

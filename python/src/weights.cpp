@@ -30,10 +30,8 @@ LoadOptions load_options_of(const nb::dict& arguments) {
 nb::list list_banks(std::span<const Bank> banks, const TorchAllocator& allocator) {
   nb::list all;
   for (const Bank& bank : banks) {
-    nb::dict config = shape_fields_of(bank.experts.config());
-    config.update(fields_of(bank.experts.config().options));
     nb::dict fields;
-    fields["config"] = config;
+    fields["config"] = fields_of(bank.experts.config());
     fields["packed"] = allocator.tensor_of(bank.experts.packed());
     fields["first_expert"] = bank.placement.first_expert;
     fields["expert_map"] = allocator.tensor_of(bank.placement.expert_map);

@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 HIDDEN, VOCABULARY = 128, 96
 
@@ -63,15 +63,24 @@ FAMILIES = {
     | {"layers_block_type": ["attention", "moe"], "head_dim": 32, "moe_shared_expert_intermediate_size": 256},
     "olmoe": {"num_experts": 8},
     "qwen2_moe": QWEN | SHARED,
+    "qwen3_5_moe": QWEN | SHARED | ALL_ATTENTION,
     "qwen3_5_moe_text": QWEN | SHARED | ALL_ATTENTION,
     "qwen3_moe": QWEN | {"norm_topk_prob": True},
     "qwen3_next": QWEN | SHARED | ALL_ATTENTION,
+    "qwen3_vl_moe": QWEN,
 }
+VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": HIDDEN}
+# These keep their language model's settings under text_config.
+MULTIMODAL = ("qwen3_5_moe", "qwen3_vl_moe")
 # Its router and its experts read differently normalized tokens, so it has no MoE(x).
 WHOLE_LAYERS = [family for family in FAMILIES if family != "gemma4_text"]
 CLAMPED = ("deepseek_v4", "gpt_oss")
 
 transformers.logging.disable_progress_bar()
+
+
+def auto_class(config):
+    return AutoModelForImageTextToText if config.model_type in MULTIMODAL else AutoModelForCausalLM
 
 
 def moe_blocks(model):
@@ -83,9 +92,11 @@ def moe_blocks(model):
 @torch.no_grad()
 def save_model(family, folder, **changes):
     """In BF16, as models are published."""
-    config = AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    deviation = config.hidden_size**-0.5
+    settings = COMMON | FAMILIES[family] | changes
+    nested = {"text_config": settings, "vision_config": dict(VISION)}
+    config = AutoConfig.for_model(family, **nested if family in MULTIMODAL else settings)
+    model = auto_class(config).from_config(config, dtype=torch.bfloat16)
+    deviation = settings["hidden_size"] ** -0.5
     gain = 6 if family in CLAMPED else 1
     for block in moe_blocks(model).values():
         for name, tensor in block.state_dict().items():
@@ -104,7 +115,9 @@ def save_model(family, folder, **changes):
 
 
 def load_model(folder, device, dtype=torch.float32, experts="eager"):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation=experts)
+    model = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=dtype, experts_implementation=experts
+    )
     for module in model.modules():
         if type(module).__name__ == "DeepseekV4RMSNorm":  # loaded as float32, which its own linears refuse
             module.to(dtype)

@@ -14,17 +14,18 @@ from families import save_model
 from support import REPOSITORY, run
 
 
-def readme_examples(tmp_path, device):
-    """With a small checkpoint in place of each hub id."""
+def examples(page, tmp_path, device):
+    """A page's Python, with a small checkpoint in place of each hub id."""
     folder = save_model("qwen3_moe", tmp_path / "model", hidden_size=2048, num_hidden_layers=4, num_experts=4)
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (REPOSITORY / "README.md").read_text(), re.DOTALL))
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL))
     code = re.sub(r'"[\w-]+/[\w.-]+"', repr(str(folder)), code).replace('"cuda"', repr(device))
-    return code + "\nassert y.shape == (16, 2048) and y.isfinite().all() and y.any()"
+    return code + "\nassert y.isfinite().all() and y.any()"
 
 
-def test_the_readmes_examples(tmp_path, device):
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_documented_examples(tmp_path, device, page):
     names = {}
-    exec(readme_examples(tmp_path, device), names)
+    exec(examples(page, tmp_path, device), names)
     assert isinstance(names["layer"], moefuse.MoE)
 
 
@@ -62,4 +63,4 @@ def test_installed_outside_the_checkout(tmp_path, python, source):
 
     run(programs / "moefuse", "demo", **options)
     check = f"\nassert moefuse.__file__.startswith({str(packages)!r})"
-    run(programs / "python", "-c", readme_examples(tmp_path, moefuse.available_devices()[-1]) + check, **options)
+    run(programs / "python", "-c", examples("README.md", tmp_path, moefuse.available_devices()[-1]) + check, **options)

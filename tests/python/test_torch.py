@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load, save
 
 import moefuse
-from support import EXPERTS, HIDDEN, TOKENS, TOP_K, Weights, random_moe, routed_tokens
+from support import EXPERTS, HIDDEN, TOKENS, TOP_K, WIDTH, Weights, random_moe, routed_tokens
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +112,15 @@ def test_state_dicts_load_only_into_the_same_layout(device):
     assert torch.equal(experts.packed, before)
 
 
+def test_a_state_dict_fills_an_empty_bank_however_its_configuration_is_spelled(device):
+    source = moefuse.Experts(*Weights.random(device, "fp8"), activation=moefuse.SwiGLU(limit=7.0), precision="fp8")
+    config = moefuse.ExpertsConfig("fp8", EXPERTS, HIDDEN, WIDTH, activation=moefuse.SwiGLU(limit=7))
+    target = moefuse.Experts.from_config(config, device=device)
+    target.load_state_dict(source.state_dict())
+    assert target.config == source.config
+    assert torch.equal(target.packed, source.packed)
+
+
 def test_a_graph_replays_with_new_tokens_and_new_weights(gpu):
     layer, x = random_moe(gpu), tokens(gpu)
     layer(x)
@@ -142,9 +151,9 @@ def test_runs_in_the_order_of_its_stream(gpu, named):
 
 def test_memory_is_torchs_and_a_call_needs_none_of_its_own(gpu):
     weights, call = Weights.random(gpu, "nvfp4"), routed_tokens(gpu)
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["allocated_bytes.all.allocated"]
     experts = moefuse.Experts(*weights)
-    assert torch.cuda.memory_allocated() - before >= experts.packed.nbytes
+    assert torch.cuda.memory_stats()["allocated_bytes.all.allocated"] - before >= experts.packed.nbytes
 
     out, workspace = torch.empty_like(call[0]), experts.packed.new_empty(experts.workspace_bytes(TOKENS, TOP_K))
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]

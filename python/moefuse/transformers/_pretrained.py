@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import re
 from os import PathLike
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moefuse._checkpoint import Checkpoint, LoadOptions
@@ -75,9 +76,9 @@ def from_pretrained(
         banks = source.load_routed(layer, LoadOptions(next(block.parameters()).device, precision, batch_invariant))
         block.experts = PackedExperts(banks).eval()
     model.name_or_path = model.config.name_or_path = str(checkpoint)
-    if model.can_generate() and source.fetch("generation_config.json"):
+    if model.can_generate() and source.fetch("generation_config.json", optional=True):
         model.generation_config = GenerationConfig.from_pretrained(source.folder)
-    return model
+    return cast(PreTrainedModel, model)
 
 
 def _config_without_quantization(source: Checkpoint) -> PreTrainedConfig:
@@ -93,7 +94,7 @@ def _model_class(config: PreTrainedConfig) -> Any:
 
 
 def _tensors_beside_experts(source: Checkpoint) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for shard in source.shards():
         with safe_open(shard, framework="pt") as file:
             names = file.keys()
