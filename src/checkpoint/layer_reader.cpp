@@ -260,6 +260,7 @@ Experts LayerReader::pack_bank(std::size_t bank_index, DeviceMemory& memory) con
 
 std::vector<Bank> LayerReader::pack(DeviceMemory& memory) const {
   std::vector<Bank> banks;
+  banks.reserve(weights_.banks.size());
   for (const BankWeights& bank : weights_.banks) {
     banks.push_back({.experts = pack_bank(banks.size(), memory),
                      .placement = place(bank, config_.info.experts, memory),

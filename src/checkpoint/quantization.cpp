@@ -187,10 +187,10 @@ class Reader {
     const Format kept_format = kept.is("mxfp4_e8m0k32") ? Format::kMXFP4 : Format::kNVFP4;
 
     for (const Json& row : setting("hybrid_bit_map").members()) {
+      const std::string_view key = row.key();
       int layer = 0;
-      const char* end = row.key().data() + row.key().size();
-      const auto [stop, error] = std::from_chars(row.key().data(), end, layer);
-      if (error != std::errc() || stop != end) row.refuse("a layer's index as its key");
+      const auto [stop, error] = std::from_chars(key.data(), key.data() + key.size(), layer);
+      if (error != std::errc() || stop != key.data() + key.size()) row.refuse("a layer's index as its key");
       std::vector<Format> formats;
       for (const Json& bits : row.items()) formats.push_back(bits.integer(3, 4) == 3 ? Format::kNF3 : kept_format);
       if (std::ssize(formats) != experts) row.refuse(fmt::format("a 3 or a 4 for each of the {} experts", experts));

@@ -70,13 +70,15 @@ Entry read_entry(const Json& json, std::uint64_t data_start) {
   return entry;
 }
 
-// Pointers to the map's elements, stably sorted by a key of their entries.
+// Pointers to the map's elements, sorted by a key of their entries and then by name.
 template <class Map, class Key>
 auto sorted_by(Map& entries, Key key) {
   std::vector<decltype(&*entries.begin())> order;
   order.reserve(entries.size());
   for (auto& named : entries) order.push_back(&named);
-  std::stable_sort(order.begin(), order.end(), [&](auto* a, auto* b) { return key(a->second) < key(b->second); });
+  std::sort(order.begin(), order.end(), [&](auto* a, auto* b) {
+    return key(a->second) != key(b->second) ? key(a->second) < key(b->second) : a->first < b->first;
+  });
   return order;
 }
 
