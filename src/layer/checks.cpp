@@ -9,6 +9,7 @@ namespace moefuse::layer {
 namespace {
 
 constexpr int kRowAlignment = 16;
+constexpr std::int64_t kMaxRowStride = std::int64_t{1} << 30;  // in bytes
 
 bool has_shape(const TensorView& view, Axes axes) {
   const auto fits = [](Axis axis, std::int64_t size) { return axis.size == Axis::kAny || axis.size == size; };
@@ -102,6 +103,9 @@ backend::Rows readable_rows(std::string_view name, const TensorView& view) {
   if (!starts_at_multiple(view, kRowAlignment) || stride_bytes % kRowAlignment != 0) {
     refuse("{} starts at {} with rows {} bytes apart, but each row must start at a multiple of {} bytes", name,
            view.data, stride_bytes, kRowAlignment);
+  }
+  if (stride_bytes > kMaxRowStride) {
+    refuse("{} has rows {} bytes apart, but the limit is {}", name, stride_bytes, kMaxRowStride);
   }
   return {.data = view.data, .dtype = view.dtype, .stride = stride};
 }

@@ -15,6 +15,7 @@ Tensor round_activations(const TensorView& x, const ExpertsOptions& options, Str
   if (precision != Precision::kFP8 && x.shape[1] % group != 0) {
     layer::refuse("K is {}, but must be a multiple of {} for precision {}", x.shape[1], group, to_string(precision));
   }
+  if (precision == Precision::kBF16 || precision == Precision::kF16) return convert(x, DType::kF32, stream);
   backend::RoundCall call{.options = options,
                           .x = layer::readable_rows("x", x),
                           .tokens = layer::checked_tokens(x.shape[0]),

@@ -60,6 +60,7 @@ class Simulation {
  private:
   struct State {
     int tokens = 0;
+    int expert_tokens = 0;
     int progress = 0;
     int quantized_tokens = 0;
     std::array<std::vector<int>, 2> visits;  // of each strip, by Projection
@@ -75,6 +76,7 @@ class Simulation {
       EXPECT_LE(range.count, work_.max_width);
       next += range.count;
       blocks_.push_back({.tokens = range.count,
+                         .expert_tokens = count,
                          .visits = {std::vector<int>(work_.strips[kGateUp]), std::vector<int>(work_.strips[kDown])}});
     }
     EXPECT_EQ(next, count);
@@ -92,7 +94,7 @@ class Simulation {
       return;
     }
     const Projection matrix = item.phase == Phase::kGateUp ? kGateUp : kDown;
-    const StripRange strips = strips_of(item, work_.strips[matrix], block.tokens);
+    const StripRange strips = strips_of(item, work_.strips[matrix], block.tokens, block.expert_tokens);
     if (strips.tile_strips < kTileStrips) {
       EXPECT_LE(block.tokens, max_tokens_for(strips.tile_strips));
       EXPECT_GE(work_.units[matrix] * strips.tile_strips, kTileStrips);

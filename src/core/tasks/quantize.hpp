@@ -103,12 +103,15 @@ struct EncodeRun {
 
   // As one little-endian stream of bits.
   static MOEFUSE_HD void pack(const std::array<std::uint32_t, kRun<T>>& codes, std::uint8_t* out) {
-    constexpr int kPerWord = T::kCodeBits > 8 ? 4 : 8;
-    for (int first = 0; first < kRun<T>; first += kPerWord) {
-      std::uint64_t word = 0;
-      for (int i = 0; i < kPerWord; ++i) word |= std::uint64_t{codes[first + i]} << (i * T::kCodeBits);
-      for (int byte = 0; byte < kPerWord * T::kCodeBits / 8; ++byte)
-        *out++ = static_cast<std::uint8_t>(word >> (8 * byte));
+    if constexpr (T::kCodeBits == 16) {
+      // Whole codes: CUDA 13.0 compiles a byte store of a converted float into a conversion to an integer.
+      for (int i = 0; i < kRun<T>; ++i) reinterpret_cast<std::uint16_t*>(out)[i] = static_cast<std::uint16_t>(codes[i]);
+    } else {
+      for (int first = 0; first < kRun<T>; first += 8) {
+        std::uint64_t word = 0;
+        for (int i = 0; i < 8; ++i) word |= std::uint64_t{codes[first + i]} << (i * T::kCodeBits);
+        for (int byte = 0; byte < T::kCodeBits; ++byte) *out++ = static_cast<std::uint8_t>(word >> (8 * byte));
+      }
     }
   }
 };

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <cstdio>
 
 #include "cuda/experts/kernels.hpp"
 #include "cuda/experts/workspace.hpp"
@@ -14,6 +15,23 @@
 namespace moefuse::cuda {
 namespace {
 
+char* g_trace; int g_cells, g_calls; unsigned long long g_id; constexpr size_t kTraceBytes = 133 * 4 * 8192;
+void dump_trace() {
+  std::string h(kTraceBytes * g_cells, 0); cudaDeviceSynchronize();
+  cudaMemcpy(h.data(), g_trace, h.size(), cudaMemcpyDeviceToHost);
+  FILE* f = fopen(getenv("TRACE"), "wb"); fwrite(h.data(), 1, h.size(), f); fclose(f);
+}
+void init_trace() {
+  if (g_trace || !getenv("TRACE")) return;
+  cudaMalloc((void**)&g_trace, 120 * kTraceBytes); cudaMemset(g_trace, 0, 120 * kTraceBytes); cudaDeviceSynchronize(); atexit(dump_trace);
+}
+unsigned long long* trace_buffer(void* stream) {
+  if (!g_trace) return nullptr;
+  cudaStreamCaptureStatus status; unsigned long long id; cudaStreamGetCaptureInfo((cudaStream_t)stream, &status, &id);
+  if (status == cudaStreamCaptureStatusNone) return nullptr;
+  if (id != g_id) g_id = id, g_calls = 0, ++g_cells;
+  return ++g_calls == 3 ? (unsigned long long*)(g_trace + (g_cells - 1) * kTraceBytes) : nullptr;
+}
 using backend::BankCall;
 using backend::Rows;
 
@@ -140,7 +158,8 @@ LoweredCall lower(const backend::ForwardCall& call, int workers, Workspace& work
   plan.row_weights = workspace.take<float>(terms);
   auto* down_rows = workspace.take<std::uint16_t>(std::int64_t{terms} * call.cols);
 
-  const Tokens x{.rows = call.x, .scales = call.x_scales, .count = call.tokens, .cols = call.cols};
+  Tokens x{.rows = call.x, .scales = call.x_scales, .count = call.tokens, .cols = call.cols};
+  x.scales.outer_stride = 0;  // the same for every expert
   for (int index = 0; index < call.bank_count; ++index) {
     const BankCall& bank = call.banks()[index];
     const int first_row = bank.shared ? call.tokens * (call.top_k + index - plan.routed_banks) : 0;
@@ -231,6 +250,7 @@ class HopperExperts final : public backend::ExpertsBackend {
 
   void pack(const backend::PackCall& call, backend::Queue queue) const override {
     const DeviceScope scope(queue.device);
+    init_trace();
     launch_pack(call, queue.stream);
   }
 
@@ -244,6 +264,7 @@ class HopperExperts final : public backend::ExpertsBackend {
     const Budget budget(queue.device, call.max_sms);
     Workspace workspace(call.workspace);
     LoweredCall lowered = lower(call, budget.workers, workspace);
+    if (auto* trace = trace_buffer(queue.stream.handle)) lowered.plan.banks[0].work.tune.trace = lowered.banks[0].params.tune.trace = lowered.combine.tune.trace = trace;
     launch_plan(lowered.plan, queue.stream);
     // Shared banks go first. They have few, long tiles, which the routed banks then run beside.
     for (int index = call.bank_count - 1; index >= 0; --index) {

@@ -37,10 +37,14 @@ class Epilogue {
     switch (params_.activation) {
       case kSwiGLU:
       case kSwiGLUStep: return store(SwiGlu(slot_.header, params_.activation == kSwiGLUStep));
+#ifdef QUICK
+      default: break;
+#else
       case kGeGLU: return store(GeGlu{});
       case kGeGLUTanh: return store(GeGluTanh{});
       case kSiTU: return store(SiTu{.alpha = slot_.header.alpha, .beta = slot_.header.beta});
       case kReLU2: return store(SquaredRelu{});
+#endif
     }
   }
 

@@ -29,6 +29,7 @@ MOEFUSE_DEVICE void compute_tile(const ExpertsParams& params, Consumer<Codec>& c
                                  const TileShape& shape) {
   Sums sums;
   multiply_tile<kNarrowest, Sums::kCapacity>(consumer, shape, sums);
+  TRACE(consumer.tr(3, consumer.waited); consumer.waited = 0;)
   Epilogue<Codec, Sums>(params, consumer, slot, sums).run();
 }
 
@@ -39,6 +40,7 @@ MOEFUSE_DEVICE void consume_tiles(const ExpertsParams& params, Consumer<Codec> c
     const Tile& tile = slot.tile;
     slot.row_data.wait(cursor.parity());
     slot.inputs_ready.wait(cursor.parity());
+    TRACE(consumer.tr(2, int(tile.phase) | tile.ways << 4 | tile.tokens << 8);)
     if (tile.phase == Phase::kQuantize) {
       quantize_tile<Codec>(params, consumer.shared.schedule, slot);
     } else {
@@ -58,6 +60,7 @@ MOEFUSE_DEVICE void consume_tiles(const ExpertsParams& params, Consumer<Codec> c
       }
     }
     slot.finished.arrive_as_warp();
+    TRACE(consumer.tr(4);)
   }
 }
 
@@ -70,13 +73,15 @@ __global__ void __launch_bounds__(kKernelThreads, 1) experts_kernel(const __grid
   __syncthreads();
 
   // A later kernel starts only once this one has seen the plan, so later banks need not wait and overlap with this one.
+  TRACE(Tracer tr(params.tune.trace, blockIdx.x, 3, thread == 0); tr(0);)
   if (params.follows_plan) cudaGridDependencySynchronize();
+  TRACE(tr(1);)
   if (params.shares_sms) cudaTriggerProgrammaticLaunchCompletion();
 
   const int warp = warp_uniform(thread / kWarpThreads);
   if (warp < kConsumerWarps) {
     grow_registers_to<CREGS>();
-    consume_tiles<Codec>(params, {.shared = shared, .warpgroup = warp / 4, .thread = thread % kWarpgroupThreads, .stage = {}, .fence = !params.tune.v[6]});
+    consume_tiles<Codec>(params, {.shared = shared, .warpgroup = warp / 4, .thread = thread % kWarpgroupThreads, .stage = {}, .fence = params.tune.v[6] TRACE(, .tr = Tracer(params.tune.trace, blockIdx.x, warp / 4, thread % 128 == 0))});
   } else {
     shrink_registers_to<504 - 2 * CREGS>();
     if (warp > kConsumerWarps + 1) {

@@ -28,6 +28,7 @@ struct Consumer {
   int thread;  // in the warpgroup
   typename SharedMemory<Codec>::StageCursor stage;
   int fence;
+  TRACE(Tracer tr; int waited;)
 };
 
 // What the loop needs of a tile, in uniform registers.
@@ -90,7 +91,9 @@ class StepCursor {
   using Layout = StageLayout<Codec>;
 
   MOEFUSE_DEVICE void wait_for_stage() const {
+    TRACE(if (!consumer_.shared.full[consumer_.stage.index()].test(consumer_.stage.parity())) { consumer_.waited -= clock();)
     consumer_.shared.full[consumer_.stage.index()].wait(consumer_.stage.parity());
+    TRACE(consumer_.waited += clock(); })
     if (consumer_.fence) ptx::fence_proxy_async(ptx::space_shared);  // wgmma reads what cp.async wrote
   }
 

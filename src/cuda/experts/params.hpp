@@ -128,6 +128,7 @@ struct CombineParams {
   int cols = 0;
   backend::Rows add;
   backend::MutableRows out;
+  Tuning tune;
 };
 
 }  // namespace moefuse::cuda

@@ -133,7 +133,11 @@ MOEFUSE_DEVICE void start_queue(const BankPlan& bank, const ExpertValues& starts
     const int parts = blocks_for(counts[i]);
     for (int part = 0; part < parts && block < bank.max_blocks; ++part) {
       const TokenRange range = parts == 1 ? TokenRange{0, counts[i]} : split_tokens(counts[i], parts, part);
-      bank.blocks[block++] = {.expert = own_expert(i), .row = starts[i] + range.first, .tokens = range.count, .progress = 0};
+      bank.blocks[block++] = {.expert = static_cast<std::int16_t>(own_expert(i)),
+                              .tokens = static_cast<std::int16_t>(range.count),
+                              .expert_tokens = counts[i],
+                              .row = starts[i] + range.first,
+                              .progress = 0};
     }
   }
 }
@@ -221,18 +225,23 @@ __global__ void __launch_bounds__(kThreads, 2) plan_kernel(const __grid_constant
   }
 
   clear_counters(counters, params.counters);
+  TRACE(Tracer tr(params.banks[0].work.tune.trace, 132, 0, threadIdx.x == 511 && blockIdx.x == 0); tr(10);)
   join_stream();
+  TRACE(tr(11);)
   if (params.slices == 1) {
     count_terms(params, counters);
   } else {
     sum_slices(params, counters);
   }
+  TRACE(tr(12);)
   int row = 0;
   for (int bank = 0; bank < params.bank_count; ++bank) {
     row = place_bank(params, params.banks[bank], std::max(row, params.banks[bank].first_row), counters);
   }
   __syncthreads();
+  TRACE(tr(13);)
   place_terms(params, counters);
+  TRACE(tr(14);)
 }
 
 MOEFUSE_DEVICE TokenRange group_of(const GroupedPlanParams& params, int expert) {

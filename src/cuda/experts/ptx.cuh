@@ -31,6 +31,21 @@ MOEFUSE_DEVICE bool elect_one() {
   return elected != 0;
 }
 
+#ifdef TRACING
+struct Tracer {
+  unsigned long long* at;
+  MOEFUSE_DEVICE Tracer(unsigned long long* trace, int cta, int role, bool on) : at(trace && on ? trace + (cta * 4 + role) * 1024 : nullptr) {}
+  MOEFUSE_DEVICE void operator()(int id, int value = 0) {
+    if (at == nullptr || (reinterpret_cast<unsigned long long>(at) & 8191) == 8176) return;
+    unsigned t; asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)::"memory");
+    *reinterpret_cast<uint4*>(at) = {t, static_cast<unsigned>(clock()), static_cast<unsigned>(id), static_cast<unsigned>(value)};
+    at += 2;
+  }
+};
+#define TRACE(...) __VA_ARGS__
+#else
+#define TRACE(...)
+#endif
 class Barrier {
  public:
   MOEFUSE_DEVICE void init(int arrivals) { ptx::mbarrier_init(&state_, arrivals); }
@@ -46,6 +61,7 @@ class Barrier {
   }
   // Arrives once this thread's earlier copy_async calls have landed.
   MOEFUSE_DEVICE void arrive_after_copies() { ptx::cp_async_mbarrier_arrive_noinc(&state_); }
+  TRACE(MOEFUSE_DEVICE bool test(std::uint32_t parity) { return ptx::mbarrier_test_wait_parity(&state_, parity); })
   MOEFUSE_DEVICE void wait(std::uint32_t parity) {
     while (!ptx::mbarrier_try_wait_parity(&state_, parity)) {
     }

@@ -74,9 +74,12 @@ struct StripRange {
 };
 
 // A block with too many tokens for thin tiles merges neighbouring items: the first takes all, the rest nothing.
-MOEFUSE_HD StripRange strips_of(const Item& item, int matrix_strips, int tokens) {
+// One-strip tiles sum in another order, so whether they serve depends on the expert, not on the block that a token
+// happens to be sorted into.
+MOEFUSE_HD StripRange strips_of(const Item& item, int matrix_strips, int tokens, int expert_tokens) {
   int span = item.span;
-  while (span < kTileStrips && tokens > max_tokens_for(span)) span *= 2;
+  if (span == 1 && expert_tokens > max_tokens_for(1)) span = 2;
+  if (span == 2 && tokens > max_tokens_for(2)) span = kTileStrips;
   const int first = item.index * item.span;
   const bool merged_away = span != item.span && (first & (span - 1)) != 0;
   return {.first = first,
@@ -213,9 +216,10 @@ class Schedule {
 
 // Up to max_width consecutive rows of one expert, and the progress of their phases.
 struct alignas(16) Block {
-  int expert;
+  std::int16_t expert;
+  std::int16_t tokens;
+  int expert_tokens;
   int row;
-  int tokens;
   int progress;  // gate/up strips finished, then quantize items finished on top of them
 };
 

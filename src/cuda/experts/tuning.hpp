@@ -2,7 +2,7 @@
 #include <cstdlib>
 #include <string>
 namespace moefuse::cuda {
-struct Tuning { int v[12]; };
+struct Tuning { int v[12]; unsigned long long* trace; };
 inline const Tuning& tuning() {
   static const Tuning t = [] {
     Tuning r{};

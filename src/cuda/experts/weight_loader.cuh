@@ -12,7 +12,7 @@ template <class Codec>
 class WeightLoader {
  public:
   MOEFUSE_DEVICE WeightLoader(const ExpertsParams& params, SharedMemory<Codec>& shared)
-      : params_(params), shared_(shared) {}
+      : params_(params), shared_(shared) TRACE(, tr(params.tune.trace, blockIdx.x, 2, true)) {}
 
   MOEFUSE_DEVICE void run() {
     claim();
@@ -41,6 +41,7 @@ class WeightLoader {
   }
 
   MOEFUSE_DEVICE void load_item(const Item& item) {
+    TRACE(tr(6, item.block);)
     const auto block = std::bit_cast<Block>(__ldcg(reinterpret_cast<const int4*>(params_.blocks + item.block)));
     Tile tile{.phase = item.phase,
                .starts_item = true,
@@ -54,7 +55,7 @@ class WeightLoader {
       return claim();
     }
 
-    const StripRange range = strips_of(item, matrix_of(tile).strips, tile.tokens);
+    const StripRange range = strips_of(item, matrix_of(tile).strips, tile.tokens, block.expert_tokens);
     if (range.count == 0) return claim();
     tile.first_strip = range.first;
     tile.ways = range.tile_strips == kTileStrips ? 1 : range.tile_strips == 2 ? 2 : 4;
@@ -74,6 +75,7 @@ class WeightLoader {
     slot_.advance();
     slot.tile = tile;
     slot.described.arrive();
+    TRACE(tr(5, int(tile.phase));)
     return slot;
   }
 
@@ -126,6 +128,7 @@ class WeightLoader {
   typename SharedMemory<Codec>::StageCursor stage_;
   SlotCursor slot_;
   int ticket_ = 0;
+  TRACE(Tracer tr;)
   std::uint64_t policy_ = 0;
 };
 
