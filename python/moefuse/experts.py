@@ -90,6 +90,8 @@ class Experts(FixedTypes):
         cls, config: ExpertsConfig, *, device: torch.device | str | None = None, packed: Tensor | None = None
     ) -> Experts:
         """A bank for load_expert to fill, or one over `packed` as it is, which may already hold experts."""
+        if not isinstance(config, ExpertsConfig):
+            raise TypeError(f"config is a {type(config).__name__}; it must be a moefuse.ExpertsConfig")
         experts = cls.__new__(cls)
         experts._set_up(config, device, packed)
         return experts

@@ -76,9 +76,14 @@ class Quantized:
     def __len__(self) -> int:
         return len(self.data)
 
-    def __getitem__(self, expert: int) -> Quantized:
-        """A view of one expert, of shape [1, N, K]."""
-        return self.narrow(0, range(len(self))[expert], 1)
+    def __getitem__(self, experts: int | slice) -> Quantized:
+        """A view of consecutive experts. One alone has shape [1, N, K]."""
+        chosen = range(len(self))[experts]
+        if isinstance(chosen, int):
+            return self.narrow(0, chosen, 1)
+        if chosen.step != 1:
+            raise ValueError(f"the slice has step {chosen.step}; it must be 1")
+        return self.narrow(0, chosen.start, len(chosen))
 
     def __repr__(self) -> str:
         return f"Quantized({self.format!r}, shape={self.shape}, device='{self.device}')"
@@ -108,5 +113,5 @@ def split_gate_up(fused: Weights, order: GateUpOrder) -> tuple[Quantized, Quanti
 
 
 def split_gate_up_bias(fused: Tensor, order: GateUpOrder) -> tuple[Tensor, Tensor]:
-    """The gate and up halves of a fused [E, 2I] bias, as views."""
-    return _native.split_bias(require_tensor(fused, "fused"), order)
+    """The gate and up halves of a fused [E, 2I] bias, as views. A single vector counts as E = 1."""
+    return _native.split_bias(torch.atleast_2d(require_tensor(fused, "fused")), order)

@@ -57,8 +57,8 @@ class Router(FixedTypes):
 
     def forward(self, logits: Tensor, token_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """From logits [..., E] to int32 ids and float32 weights, both [..., top_k]. A hash table needs `token_ids`."""
-        if require_tensor(logits, "logits").dim() == 0:
-            raise ValueError("logits is a scalar; it must have shape [..., E]")
+        if require_tensor(logits, "logits").dim() == 0 or logits.shape[-1] == 0:
+            raise ValueError(f"logits has shape {list(logits.shape)}; it must be [..., E]")
         top_k = self._config.top_k
         ids = logits.new_empty((*logits.shape[:-1], top_k), dtype=torch.int32)
         weights = torch.empty_like(ids, dtype=torch.float32)

@@ -149,8 +149,8 @@ void bind_layers(nb::module_& module) {
              const Stream stream = current_stream(experts.device());
              without_gil([&] { experts.load(first, weights, stream); });
            })
-      .def("grouped_workspace_bytes", [](const Layout& layout, nb::handle packed, std::int64_t rows) {
-        return layout.over(packed).grouped_workspace_bytes(rows);
+      .def("grouped_workspace_bytes", [](const Layout& layout, nb::handle packed, nb::handle rows) {
+        return layout.over(packed).grouped_workspace_bytes(as<std::int64_t>(rows, "rows"));
       });
   nb::class_<RouterConfig>(module, "RouterConfig").def(nb::new_([](nb::handle config) {
     return new RouterConfig(router_config_of(config));
@@ -164,12 +164,12 @@ void bind_layers(nb::module_& module) {
     return shape_fields_of(ExpertsConfig::of(expert_weights_of(weights), options_of(options)));
   });
   module.def("check_router", [](const nb::tuple& router) { router_of(router); });
-  module.def("banks_workspace_bytes", [](const nb::tuple& banks, std::int64_t tokens, int top_k) {
-    return workspace_bytes(banks_of(banks), tokens, top_k);
+  module.def("banks_workspace_bytes", [](const nb::tuple& banks, nb::handle tokens, nb::handle top_k) {
+    return workspace_bytes(banks_of(banks), as<std::int64_t>(tokens, "tokens"), as<int>(top_k, "top_k"));
   });
   module.def("moe_workspace_bytes",
-             [](const nb::tuple& projection, const nb::tuple& router, const nb::tuple& banks, std::int64_t tokens) {
-               return moe_of(projection, router, banks).workspace_bytes(tokens);
+             [](const nb::tuple& projection, const nb::tuple& router, const nb::tuple& banks, nb::handle tokens) {
+               return moe_of(projection, router, banks).workspace_bytes(as<std::int64_t>(tokens, "tokens"));
              });
   module.def("run_banks", run_banks);
   module.def("run_grouped", run_grouped);

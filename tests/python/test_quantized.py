@@ -37,7 +37,7 @@ def test_a_single_matrix_is_one_expert(device):
 @formats
 def test_slices_are_views_of_the_same_values(device, format):
     whole = moefuse.quantize(torch.randn(3, 256, 384, device=device), format)
-    part = whole[-2].narrow(1, 96, 64).narrow(2, 192, 160)
+    part = whole[1:][-2].narrow(1, 96, 64).narrow(2, 192, 160)
     assert torch.equal(moefuse.dequantize(part), moefuse.dequantize(whole)[1:2, 96:160, 192:352])
     assert part.data.untyped_storage().data_ptr() == whole.data.untyped_storage().data_ptr()
 
@@ -88,6 +88,7 @@ def test_nf3_as_codes_with_float_scales(device):
         (lambda w: moefuse.Quantized("mxfp4", w.byte(), w[..., :3].byte()), ValueError, "scales"),
         (lambda w: moefuse.split_gate_up(w.bfloat16(), "w13"), ValueError, "order.*w13.*gate_first"),
         (lambda w: moefuse.quantize(w, "nf3").narrow(2, 8, 32), ValueError, "multiples of 32"),
+        (lambda w: moefuse.quantize(w, "nf3")[::2], ValueError, "step 2"),
         (lambda w: moefuse.quantize(w, "nf3")[2], IndexError, "range"),
     ],
 )
