@@ -139,10 +139,14 @@ def run_contender(name: str, job: Job, cells: list[Cell]) -> Iterator[Row]:
         yield row
         if prepared is None or not device_works(job.layer.device):
             return
+        if "failure" in row:
+            prepared = None  # a call that stopped halfway may have left state behind
 
 
 def device_works(device: str) -> bool:
     try:
+        if device == "cuda" and torch.cuda.current_stream() != torch.cuda.default_stream():
+            return False  # a capture failed, which torch does not unwind
         return torch.ones(1, device=device).item() == 1
     except RuntimeError:
         return False
