@@ -9,7 +9,7 @@
 namespace moefuse::cpu {
 namespace {
 
-constexpr std::size_t kFp8Group = 128;
+constexpr std::size_t kGivenFp8Group = 128;
 constexpr std::size_t kMxfp8Group = 32;
 constexpr std::size_t kNvfp4Group = 16;
 
@@ -29,11 +29,9 @@ void for_each_group(std::span<float> values, std::size_t size, Body body) {
 }
 
 void quantize_fp8(std::span<float> values, bool power_of_two) {
-  for_each_group(values, kFp8Group, [&](std::span<float> group) {
-    const float scale = formats::fp8_activation_scale(amax_of(group), power_of_two);
-    const float inverse = 1 / scale;
-    for (float& value : group) value = formats::round_to_e4m3(value * inverse) * scale;
-  });
+  const float scale = formats::fp8_activation_scale(amax_of(values), power_of_two);
+  const float inverse = 1 / scale;
+  for (float& value : values) value = formats::round_to_e4m3(value * inverse) * scale;
 }
 
 void quantize_mxfp8(std::span<float> values) {
@@ -65,7 +63,7 @@ void apply_given_scales(const Tokens& tokens, std::int64_t row, Precision precis
   const std::int64_t outer = tokens.capacity > 0 ? row / tokens.capacity : 0;
   const std::int64_t inner = row - (outer * tokens.capacity);
   std::int64_t index = 0;
-  for_each_group(values, precision == Precision::kMXFP8 ? kMxfp8Group : kFp8Group, [&](std::span<float> group) {
+  for_each_group(values, precision == Precision::kMXFP8 ? kMxfp8Group : kGivenFp8Group, [&](std::span<float> group) {
     const float scale = formats::load_float(tokens.scales, outer, inner, index++);
     for (float& value : group) value *= scale;
   });

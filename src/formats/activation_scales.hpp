@@ -5,7 +5,7 @@
 
 namespace moefuse::formats {
 
-// For 128 values, each then stored as float_to_e4m3(x * (1 / scale)).
+// For a whole row, whose values are then stored as float_to_e4m3(x * (1 / scale)). It multiplies the FP32 sum.
 MOEFUSE_HD float fp8_activation_scale(float amax, bool power_of_two) {
   const float scale = multiply(at_least(amax, 1e-4F), 1 / kE4m3Max);
   return power_of_two ? round_up_to_power_of_two(scale) : scale;

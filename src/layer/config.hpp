@@ -7,7 +7,7 @@
 
 namespace moefuse::layer {
 
-// FP8 activations share a scale in groups of this many, and each group meets one weight scale.
+// The columns that share a scale in E4M3 input, and that a back end may give one FP8 weight scale.
 inline constexpr int kFp8Group = 128;
 // The weight rows that a back end may give one FP8 scale.
 inline constexpr int kFp8RowRun = 32;
@@ -15,7 +15,7 @@ inline constexpr int kFp8RowRun = 32;
 // The 16-bit type of the tokens that go in and come out.
 constexpr DType token_type(Precision precision) { return precision == Precision::kF16 ? DType::kF16 : DType::kBF16; }
 
-// The activations that share a scale; 1 where there are no scales.
+// The activations that share a scale when they arrive quantized; 1 where there are no scales.
 int activation_group(Precision precision);
 
 bool has_scale_blocks(const ExpertsConfig& config);

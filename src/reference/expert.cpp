@@ -95,11 +95,9 @@ Expected run_expert(const ExpertWeights& weights, const ExpertsOptions& options,
                               .alpha = parameter(weights.alpha, expert, options.activation.alpha),
                               .beta = parameter(weights.beta, expert, options.activation.beta),
                               .limit = parameter(weights.limit, expert, options.activation.limit)};
-  const bool in_blocks = weights.down.format == Format::kFP8 && weights.down.block.cols != 0;
   const Quantizer quantizer{.precision = *options.precision,
                             .power_of_two_scales = options.power_of_two_scales,
-                            .calibrated_scale = parameter(weights.down_input_scale, expert, 0),
-                            .block_offset = in_blocks ? weights.down.origin.col % 128 : 0};
+                            .calibrated_scale = parameter(weights.down_input_scale, expert, 0)};
 
   const Matrix up = project({weights.up, expert}, pick(weights.up_bias, expert), x, input_factors);
   const Matrix gate = weights.gate ? project({*weights.gate, expert}, pick(weights.gate_bias, expert), x, input_factors)

@@ -26,10 +26,10 @@ float next_power_of_two(float value) {
   return below == value ? value : 2 * below;
 }
 
-void round_fp8(std::span<double> group, float amax, bool power_of_two) {
+void round_fp8(std::span<double> row, float amax, bool power_of_two) {
   float scale = std::max(amax, 1e-4F) * (1 / 448.0F);
   if (power_of_two) scale = next_power_of_two(scale);
-  for (double& value : group) value = kE4M3.round(to_bf16(value) * (1 / scale)) * scale;
+  for (double& value : row) value = kE4M3.round(to_bf16(value) * (1 / scale)) * scale;
 }
 
 void round_mxfp8(std::span<double> group, float amax) {
@@ -49,21 +49,20 @@ void round_nvfp4(std::span<double> group, float amax, float row_scale) {
 
 std::vector<double> Quantizer::operands(std::span<const double> row, std::span<const double> scale_source) const {
   std::vector<double> result(row.begin(), row.end());
-  const auto each_group = [&](std::int64_t size, std::int64_t offset, auto round) {
-    for (std::int64_t start = -offset; start < std::ssize(row); start += size) {
-      const std::int64_t first = std::max<std::int64_t>(start, 0);
-      const std::int64_t count = std::min(start + size, std::ssize(row)) - first;
+  const auto each_group = [&](std::int64_t size, auto round) {
+    for (std::int64_t first = 0; first < std::ssize(row); first += size) {
+      const std::int64_t count = std::min(size, std::ssize(row) - first);
       round(std::span(result).subspan(first, count), largest_magnitude(scale_source.subspan(first, count)));
     }
   };
   if (precision == Precision::kFP8) {
-    each_group(128, block_offset, [&](auto group, float amax) { round_fp8(group, amax, power_of_two_scales); });
+    round_fp8(result, largest_magnitude(scale_source), power_of_two_scales);
   } else if (precision == Precision::kMXFP8) {
-    each_group(32, 0, round_mxfp8);
+    each_group(32, round_mxfp8);
   } else if (precision == Precision::kNVFP4) {
     const float dynamic_scale = std::max(largest_magnitude(scale_source), 1e-30F) * (1 / 2688.0F);
     const float row_scale = calibrated_scale > 0 ? calibrated_scale : dynamic_scale;
-    each_group(16, 0, [&](auto group, float amax) { round_nvfp4(group, amax, row_scale); });
+    each_group(16, [&](auto group, float amax) { round_nvfp4(group, amax, row_scale); });
   }
   return result;
 }
@@ -86,11 +85,10 @@ std::vector<double> Quantizer::play(std::span<const double> row, std::span<const
   return result;
 }
 
-Matrix round_activations(const Matrix& x, const ExpertsOptions& options, int block_offset) {
+Matrix round_activations(const Matrix& x, const ExpertsOptions& options) {
   const Quantizer quantizer{.precision = options.precision.value_or(Precision::kBF16),
                             .power_of_two_scales = options.power_of_two_scales,
-                            .calibrated_scale = options.input_scale,
-                            .block_offset = block_offset};
+                            .calibrated_scale = options.input_scale};
   Matrix rounded(x.rows(), x.cols());
   for (std::int64_t row = 0; row < x.rows(); ++row) std::ranges::copy(quantizer.operands(x[row]), rounded[row].begin());
   return rounded;

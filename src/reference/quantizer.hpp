@@ -13,7 +13,6 @@ struct Quantizer {
   Precision precision = Precision::kBF16;
   bool power_of_two_scales = false;
   float calibrated_scale = 0;
-  int block_offset = 0;
 
   [[nodiscard]] bool quantizes() const { return precision != Precision::kBF16 && precision != Precision::kF16; }
 

@@ -46,8 +46,8 @@ Matrix read(const TensorView& tensor, const Sample& sample = {});
 // One expert's exact weights, [N, K].
 Matrix dequantize(const Quantized& weights, std::int64_t expert);
 
-// The operands that a precision makes of activations. FP8 groups are counted from -block_offset.
-Matrix round_activations(const Matrix& x, const ExpertsOptions& options, int block_offset = 0);
+// The operands that a precision makes of activations.
+Matrix round_activations(const Matrix& x, const ExpertsOptions& options);
 
 // A moefuse::Bank, with the weights that it was packed from.
 struct Bank {

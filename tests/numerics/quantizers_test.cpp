@@ -1,4 +1,7 @@
 // The activation quantizers, bit for bit: one flipped rounding would move a whole row by percents.
+#include <algorithm>
+#include <cmath>
+
 #include "reference/numbers.hpp"
 #include "reference/reference.hpp"
 #include "support/arena.hpp"
@@ -81,6 +84,55 @@ TEST_P(Quantizers, OnZerosTinyValuesAndNaN) {
     return by_row[at[0]];
   });
   expect_exact(x, device());
+}
+
+// Rows whose largest magnitude is at most `span` times their smallest. Each run of 128 values has a size of its own,
+// which is where a scale per 128 should gain the most.
+Tensor rows_that_span(double span) {
+  constexpr int kRuns = 16;
+  Random random(1);
+  return tensor_from(DType::kBF16, {64, kRuns * 128}, [&](std::int64_t i) {
+    const std::int64_t row = i / (kRuns * 128);
+    const auto run = static_cast<double>(i / 128 % kRuns);
+    const double magnitude =
+        std::exp2(static_cast<double>(row) / 7) * std::pow(span, (run + random.uniform(0, 1)) / kRuns);
+    return random.chance(0.5) ? magnitude : -magnitude;
+  });
+}
+
+// The FP8 operands when each run of `width` values has a scale of its own, in rows of 128.
+reference::Matrix fp8_operands(const Tensor& x, std::int64_t width, bool power_of_two, Device device) {
+  const auto in_rows_of = [](const TensorView& dense, std::int64_t cols) {
+    return TensorView::dense(dense.data, dense.dtype, {dense.elements() / cols, cols}, dense.device);
+  };
+  Arena arena(device);
+  const ExpertsOptions options{.precision = Precision::kFP8, .power_of_two_scales = power_of_two};
+  return reference::read(in_rows_of(round_activations(arena.hold(in_rows_of(x, width)), options), 128));
+}
+
+TEST_P(Quantizers, Fp8ScalesPerRowAreAsExactAsPer128) {
+  // Of the values' relative errors, so that the smallest count as much as the largest.
+  const auto root_mean_square = [](const Tensor& x, std::int64_t width) {
+    const reference::Matrix exact = reference::read(x);
+    const reference::Matrix rounded = fp8_operands(x, width, false, device());
+    double squares = 0;
+    for (std::size_t i = 0; i < exact.values().size(); ++i) {
+      squares += std::pow(rounded.values()[i] / exact.values()[i] - 1, 2);
+    }
+    return std::sqrt(squares / static_cast<double>(exact.values().size()));
+  };
+  const auto loss = [&](const Tensor& x) { return root_mean_square(x, x.view().shape[1]) / root_mean_square(x, 128); };
+  EXPECT_LT(loss(rows_that_span(28'000)), 1.1);
+  EXPECT_GT(loss(rows_that_span(1'000'000)), 2);
+}
+
+TEST_P(Quantizers, PowerOfTwoFp8ScalesPerRowRoundAsThosePer128) {
+  const auto same = [](const Tensor& x) {
+    return std::ranges::equal(fp8_operands(x, x.view().shape[1], true, device()).values(),
+                              fp8_operands(x, 128, true, device()).values());
+  };
+  EXPECT_TRUE(same(rows_that_span(14'000)));
+  EXPECT_FALSE(same(rows_that_span(100'000)));
 }
 
 }  // namespace
