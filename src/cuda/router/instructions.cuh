@@ -26,6 +26,22 @@ __device__ __forceinline__ void mma(float4& sum, uint4 a, uint2 b) {
 #undef MOEFUSE_MMA
 }
 
+// One instruction each, good to about two ulps. They flush subnormals to zero.
+__device__ __forceinline__ float ex2_approx(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float rcp_approx(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float sqrt_approx(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Copies 16 bytes to shared memory, or writes zeros there and reads nothing.
 __device__ __forceinline__ void cp_async(uint4* shared, const void* global, bool read) {
   const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));

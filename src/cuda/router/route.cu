@@ -1,235 +1,183 @@
-// Chooses experts, a warp for each token. Lane l looks after entries l, l + 32, ... of the token's arrays.
+// Chooses experts and weights them, a warp for each token. With few tokens the time is that of one warp's instructions,
+// so each count of experts gets a kernel that reads a lane's share in one go.
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
-#include <limits>
 
-#include "core/routing.hpp"
-#include "cuda/router/instructions.cuh"
 #include "cuda/router/launch.hpp"
+#include "cuda/router/race.cuh"
+#include "cuda/router/scores.cuh"
 #include "cuda/runtime.hpp"
 
 namespace moefuse::cuda::router {
 namespace {
 
 using backend::RouteCall;
-using routing::kOutOfRace;
-using routing::Rank;
 using routing::SoftmaxTerms;
 
 constexpr int kWarps = 4;
-// Arrays are padded to whole batches, so that a lane has kBatch loads in flight and tests no bounds in a scan.
-constexpr int kBatch = 8;
-constexpr int kWarpBatch = kBatch * kLanes;
-static_assert(kMaxTopK <= kLanes, "a lane holds one slot");
+constexpr int kLeastResidentBlocks = 8;  // leaves the compiler 64 registers, to keep many loads in flight
+constexpr unsigned kFewBlocks = 2;
 
-constexpr int padded(int count) { return formats::ceil_div(count, kWarpBatch) * kWarpBatch; }
-
-__device__ int lane_id() { return static_cast<int>(threadIdx.x) % kLanes; }
-
-// Calls f(index) for this lane's entries of a padded array.
-template <class F>
-__device__ __forceinline__ void for_own(int count, const F& f) {
-#pragma unroll 1
-  for (int first = lane_id(); first < padded(count); first += kWarpBatch) {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) f(first + (i * kLanes));
-  }
-}
-
-// Sets this lane's entries to f(index). A batch is computed before any of it is stored, since the compiler would not
-// move one entry's loads above the store of the entry before.
-template <class F>
-__device__ __forceinline__ void assign_own(Rank* ranks, int count, const F& f) {
-#pragma unroll 1
-  for (int first = lane_id(); first < padded(count); first += kWarpBatch) {
-    Rank batch[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) batch[i] = f(first + (i * kLanes));
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) ranks[first + (i * kLanes)] = first + (i * kLanes) < count ? batch[i] : kOutOfRace;
-  }
-}
-
-// Takes the `take` best out of the race, and gives lane s the index of the s-th, or -1. It touches only a lane's own
-// entries, so it needs no barrier.
-__device__ int take_best(Rank* ranks, int count, int take) {
-  Rank own_rank = kOutOfRace;
-  int own_index = 0;
-  const auto scan = [&] {
-    own_rank = kOutOfRace;
-    for_own(count, [&](int index) {
-      const Rank rank = ranks[index];
-      own_index = rank > own_rank ? index : own_index;
-      own_rank = max(rank, own_rank);
-    });
-  };
-  int result = -1;
-  bool stale = true;
-  for (int slot = 0; slot < take; ++slot) {
-    if (stale) scan();
-    const Rank best = __reduce_max_sync(kAllLanes, own_rank);
-    if (best == kOutOfRace) break;
-    const int winner = __reduce_min_sync(kAllLanes, own_rank == best ? own_index : std::numeric_limits<int>::max());
-    if (lane_id() == slot) result = winner;
-    stale = lane_id() == winner % kLanes;
-    if (stale) ranks[winner] = kOutOfRace;
-  }
-  return result;
-}
+struct RouteParams {
+  RouteCall call;
+  Runs runs;
+  int warp_bytes;  // of shared memory
+};
 
 __device__ float warp_sum(float value) {
   for (int distance = kLanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;
 }
 
-// One token's arrays in shared memory, and the steps that work on them.
-class Race {
+template <class Reader>
+class TokenRouter {
  public:
-  static constexpr int words(const RouteCall& call) { return (3 * padded(call.experts)) + padded(call.config.groups); }
+  __device__ TokenRouter(const RouteParams& params, std::int64_t token, std::byte* memory)
+      : call_(params.call), token_(token), race_(params.call, params.runs, memory) {}
 
-  __device__ Race(const RouteCall& call, std::uint32_t* memory)
-      : call_(call),
-        logits_(reinterpret_cast<float*>(memory)),
-        biases_(logits_ + padded(call.experts)),
-        ranks_(memory + (2 * padded(call.experts))),
-        group_ranks_(ranks_ + padded(call.experts)) {}
+  // Lane s looks after slot s.
+  __device__ __forceinline__ void run() const {
+    const RouterConfig& config = call_.config;
+    const int slot = lane_id();
+    const bool hashed = call_.hash_table.data != nullptr;
+    // Otherwise a softmax's sum cancels, and its largest logit is that of the first slot.
+    const bool whole_softmax =
+        config.scoring == Scoring::kSoftmax && (hashed || call_.bias != nullptr || !config.normalize);
+    SoftmaxTerms softmax = whole_softmax ? softmax_terms() : SoftmaxTerms{};
 
-  // With the type a constant in each branch, a batch's loads go out together.
-  __device__ void load(std::int64_t token) const {
-    switch (call_.logits.dtype) {
-      case DType::kBF16: load_as<DType::kBF16>(token); break;
-      case DType::kF16: load_as<DType::kF16>(token); break;
-      default: load_as<DType::kF32>(token); break;
+    int expert = -1;
+    if (!hashed) {
+      expert = race_.choose([&](Run part) { return ranks_of(part, softmax); });
+    } else if (slot < config.top_k) {
+      expert = routing::hashed_expert(call_, token_, slot);
     }
-    __syncwarp();
+
+    const float logit = Reader::element(call_.logits, token_, max(expert, 0));
+    if (config.scoring == Scoring::kSoftmax && !whole_softmax) softmax.largest = __shfl_sync(kAllLanes, logit, 0);
+    const float score = routing::score_of(logit, config.scoring, softmax);
+    const float sum = warp_sum(expert < 0 ? 0 : score);
+    if (slot < config.top_k) {
+      call_.ids[(token_ * config.top_k) + slot] = expert;
+      call_.weights[(token_ * config.top_k) + slot] = routing::weight_of(call_, expert, score, sum);
+    }
   }
 
-  [[nodiscard]] __device__ SoftmaxTerms softmax_terms() const {
+ private:
+  static constexpr int kBatch = Reader::kBatch;
+  using Floats = Batch<float, kBatch>;
+  using Ranks = Batch<Rank, kBatch>;
+
+  [[nodiscard]] __device__ __forceinline__ SoftmaxTerms softmax_terms() const {
+    const auto for_each_logit = [&](const auto& f) {
+      race_.for_each_batch([&](Run part, int /*offset*/) {
+        const Floats logits = Reader::read(call_.logits, token_, part);
+#pragma unroll
+        for (const float logit : logits.values) f(logit);
+      });
+    };
     Rank best = kOutOfRace;
-    for_own(call_.experts, [&](int e) { best = max(best, routing::rank_of(logits_[e])); });
+    for_each_logit([&](float logit) { best = max(best, rank_of_sum(logit, 0)); });
     const float largest = routing::value_of(__reduce_max_sync(kAllLanes, best));
     float sum = 0;
-    for_own(call_.experts, [&](int e) { sum += expf(logits_[e] - largest); });
+    for_each_logit([&](float logit) { sum += quick_exp(logit - largest); });
     return {.largest = largest, .sum = warp_sum(sum)};
   }
 
-  // Lane s gets the expert of slot s.
-  [[nodiscard]] __device__ int choose(SoftmaxTerms softmax) const {
-    const RouterConfig& config = call_.config;
-    const auto rank_biased = [&](Scoring constant) {
-      assign_own(ranks_, call_.experts,
-                 [&](int e) { return routing::biased_rank(logits_[e], biases_[e], constant, softmax); });
-    };
+  [[nodiscard]] __device__ __forceinline__ Ranks ranks_of(Run part, SoftmaxTerms softmax) const {
+    const Floats logits = Reader::read(call_.logits, token_, part);
     if (call_.bias == nullptr) {
-      assign_own(ranks_, call_.experts, [&](int e) { return routing::rank_of(logits_[e]); });
-    } else {
-      switch (config.scoring) {
-        case Scoring::kSoftmax: rank_biased(Scoring::kSoftmax); break;
-        case Scoring::kSigmoid: rank_biased(Scoring::kSigmoid); break;
-        case Scoring::kSqrtSoftplus: rank_biased(Scoring::kSqrtSoftplus); break;
-      }
+      Ranks ranks;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) ranks.values[i] = rank_of_sum(logits.values[i], 0);
+      return ranks;
     }
-    if (config.top_groups < config.groups) keep_best_groups();
-    return take_best(ranks_, call_.experts, config.top_k);
-  }
-
-  [[nodiscard]] __device__ float logit(int expert) const { return logits_[expert]; }
-
- private:
-  template <DType kType>
-  __device__ void load_as(std::int64_t token) const {
-#pragma unroll 1
-    for (int first = lane_id(); first < padded(call_.experts); first += kWarpBatch) {
-      float logits[kBatch];
-      float biases[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int e = min(first + (i * kLanes), call_.experts - 1);
-        logits[i] = formats::load_float(call_.logits.data, kType, formats::offset_of(call_.logits, 0, token, e));
-        biases[i] = call_.bias == nullptr ? 0 : call_.bias[e];
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int e = first + (i * kLanes);
-        logits_[e] = e < call_.experts ? logits[i] : -std::numeric_limits<float>::infinity();
-        biases_[e] = biases[i];
-      }
+    const Floats biases = Reader::read({.data = call_.bias, .dtype = DType::kF32, .col_stride = 1}, 0, part);
+    switch (call_.config.scoring) {
+      case Scoring::kSoftmax: return biased_ranks<Scoring::kSoftmax>(logits, biases, softmax);
+      case Scoring::kSigmoid: return biased_ranks<Scoring::kSigmoid>(logits, biases, softmax);
+      default: return biased_ranks<Scoring::kSqrtSoftplus>(logits, biases, softmax);
     }
   }
 
-  __device__ void keep_best_groups() const {
-    constexpr int kLanesPerGroup = 4;
-    const int groups = call_.config.groups;
-    const int size = call_.experts / groups;
-    assign_own(group_ranks_, groups, [](int /*group*/) { return kOutOfRace; });
-    __syncwarp();  // here and below, lanes go on to entries that others wrote
-    for (int first = 0; first < groups; first += kLanes / kLanesPerGroup) {
-      const int group = min(first + (lane_id() / kLanesPerGroup), groups - 1);
-      routing::GroupRank rank;
-#pragma unroll 4
-      for (int i = lane_id() % kLanesPerGroup; i < size; i += kLanesPerGroup) rank.add(ranks_[(group * size) + i]);
-      for (int distance = 1; distance < kLanesPerGroup; distance *= 2) {
-        const routing::GroupRank own = rank;
-        rank.add(__shfl_xor_sync(kAllLanes, own.best, distance));
-        rank.add(__shfl_xor_sync(kAllLanes, own.second, distance));
-      }
-      if (lane_id() == (group - first) * kLanesPerGroup) group_ranks_[group] = rank.result(call_.bias != nullptr);
+  template <Scoring kScoring>
+  __device__ __forceinline__ static Ranks biased_ranks(const Floats& logits, const Floats& biases,
+                                                       SoftmaxTerms softmax) {
+    Ranks ranks;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      ranks.values[i] = rank_of_sum(quick_score<kScoring>(logits.values[i], softmax), biases.values[i]);
     }
-    __syncwarp();
-    take_best(group_ranks_, groups, call_.config.top_groups);
-    __syncwarp();
-    assign_own(ranks_, call_.experts, [&](int e) {
-      const Rank rank = ranks_[e];
-      const bool group_taken = group_ranks_[min(e / size, groups - 1)] == kOutOfRace;
-      return group_taken ? rank : kOutOfRace;
-    });
+    return ranks;
   }
 
   const RouteCall& call_;
-  float* logits_;
-  float* biases_;
-  Rank* ranks_;
-  Rank* group_ranks_;
+  std::int64_t token_;
+  Race<kBatch> race_;
 };
 
-__global__ void __launch_bounds__(kWarps* kLanes) route_kernel(const __grid_constant__ RouteCall call) {
-  extern __shared__ std::uint32_t shared_words[];
-  cudaTriggerProgrammaticLaunchCompletion();
+template <class Reader>
+__global__ void __launch_bounds__(kWarps* kLanes, kLeastResidentBlocks)
+    route_kernel(const __grid_constant__ RouteParams params) {
+  extern __shared__ uint4 shared_memory[];
+  const RouteCall& call = params.call;
+  // Behind a larger grid, the next kernel's blocks would take the room of those that have yet to start.
+  if (gridDim.x <= kFewBlocks) cudaTriggerProgrammaticLaunchCompletion();
   if (blockIdx.x == 0) {
     const int bytes = call.experts * static_cast<int>(sizeof(float));
     if (call.bias != nullptr) prefetch_to_l2(call.bias, bytes);
     if (call.expert_scale != nullptr) prefetch_to_l2(call.expert_scale, bytes);
   }
-  cudaGridDependencySynchronize();
-
   const int warp = static_cast<int>(threadIdx.x) / kLanes;
   const std::int64_t token = (std::int64_t{blockIdx.x} * kWarps) + warp;
   if (token >= call.tokens) return;
-  const RouterConfig& config = call.config;
-  const int slot = lane_id();
-  const bool hashed = call.hash_table.data != nullptr;
+  const TokenRouter<Reader> router(params, token,
+                                   reinterpret_cast<std::byte*>(shared_memory) + (warp * params.warp_bytes));
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+  router.run();
+}
 
-  int expert = hashed && slot < config.top_k ? routing::hashed_expert(call, token, slot) : -1;
-  const Race race(call, shared_words + (warp * Race::words(call)));
-  race.load(token);
-  const SoftmaxTerms softmax = config.scoring == Scoring::kSoftmax ? race.softmax_terms() : SoftmaxTerms{};
-  if (!hashed) expert = race.choose(softmax);
+// Blocks that start while the kernel ahead still runs would all pile onto the few multiprocessors that it leaves free.
+// A block that asks for this much shared memory keeps each one to its even share.
+std::size_t bytes_that_spread(unsigned blocks, int multiprocessors) {
+  constexpr std::size_t kMultiprocessorBytes = std::size_t{228} * 1024;
+  constexpr std::size_t kReservedBytes = 1024;  // for each block
+  const unsigned share = formats::ceil_div<unsigned>(blocks, multiprocessors);
+  const std::size_t too_many = kMultiprocessorBytes / (share + 1);
+  return blocks <= kFewBlocks || too_many < kReservedBytes ? 0 : too_many + 1 - kReservedBytes;
+}
 
-  const float score = expert < 0 ? 0 : routing::score_of(race.logit(expert), config.scoring, softmax);
-  const float sum = warp_sum(score);
-  if (slot < config.top_k) {
-    call.ids[(token * config.top_k) + slot] = expert;
-    call.weights[(token * config.top_k) + slot] = routing::weight_of(call, expert, score, sum);
-  }
+template <class Reader>
+void launch_with(const RouteCall& call, const Runs& runs, backend::Queue queue) {
+  const RouteParams params{.call = call, .runs = runs, .warp_bytes = Race<Reader::kBatch>::bytes(call.experts, runs)};
+  const auto blocks = static_cast<unsigned>(formats::ceil_div<std::int64_t>(call.tokens, kWarps));
+  const Grid grid{.blocks = blocks,
+                  .threads = kWarps * kLanes,
+                  .shared_bytes = std::max(std::size_t{kWarps} * params.warp_bytes,
+                                           bytes_that_spread(blocks, multiprocessor_count(queue.device))),
+                  .dependent = true};
+  launch(route_kernel<Reader>, grid, queue.stream, params);
+}
+
+bool runs_are_quads(const RouteCall& call, const Runs& runs) {
+  const auto aligned = [](const void* data) { return reinterpret_cast<std::uintptr_t>(data) % sizeof(float4) == 0; };
+  const backend::Strided& logits = call.logits;
+  return logits.dtype == DType::kF32 && logits.col_stride == 1 && logits.row_stride % kQuad == 0 &&
+         runs.group_size % kQuad == 0 && aligned(logits.data) && aligned(call.bias);
 }
 
 }  // namespace
 
 void launch_route(const RouteCall& call, backend::Queue queue) {
-  const Grid grid{.blocks = static_cast<unsigned>(formats::ceil_div<std::int64_t>(call.tokens, kWarps)),
-                  .threads = kWarps * kLanes,
-                  .shared_bytes = sizeof(std::uint32_t) * kWarps * Race::words(call),
-                  .dependent = true};
-  launch(route_kernel, grid, queue.stream, call);
+  const Runs runs = Runs::of(call);
+  if (!runs_are_quads(call, runs)) return launch_with<ElementReader>(call, runs, queue);
+  switch (runs.length / kQuad) {
+    case 1: return launch_with<QuadReader<1>>(call, runs, queue);
+    case 2: return launch_with<QuadReader<2>>(call, runs, queue);
+    case 3: return launch_with<QuadReader<3>>(call, runs, queue);
+    default: return launch_with<QuadReader<4>>(call, runs, queue);
+  }
 }
 
 }  // namespace moefuse::cuda::router
