@@ -26,7 +26,8 @@ TEST(Codecs, DecodeUndoesEncodeExactly) {
     const Tensor expected = dequantize(weights);
     const auto results = round_trips(core::describe(weights, "weights"));
     EXPECT_FALSE(results.empty());
-    for (const std::vector<float>& decoded : results) EXPECT_TRUE(std::ranges::equal(decoded, expected.values<float>()));
+    for (const std::vector<float>& decoded : results)
+      EXPECT_TRUE(std::ranges::equal(decoded, expected.values<float>()));
   }
 }
 

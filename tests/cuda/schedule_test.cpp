@@ -19,10 +19,12 @@ class Simulation {
   Simulation(const Workload& work, const std::vector<int>& counts) : work_(work) {
     const int rows = std::accumulate(counts.begin(), counts.end(), 0);
     const int active = static_cast<int>(std::ranges::count_if(counts, [](int count) { return count > 0; }));
-    const int capacity = block_capacity(work, rows, active);
-    for (const int count : counts) add_blocks(count, capacity);
-    EXPECT_LE(blocks_.size(), max_blocks(static_cast<int>(counts.size()), rows));
-    schedule_ = Schedule(work, static_cast<int>(blocks_.size()), rows, active);
+    work_.experts = static_cast<int>(counts.size());
+    work_.rows = rows;
+    const ScheduleRules rules(work_);
+    for (const int count : counts) add_blocks(count, rules.block_capacity);
+    EXPECT_LE(blocks_.size(), max_blocks(work_.experts, rows));
+    schedule_ = Schedule(rules, static_cast<int>(blocks_.size()), rows, active);
   }
 
   // A worker claims a few items ahead and finishes them in order, as a thread block does.
@@ -118,7 +120,7 @@ TEST(Schedule, CoversEveryTileOnceAndFinishesWithAnyNumberOfWorkers) {
     const Workload work{.strips = {2 * any_size_up_to(6), 2 * any_size_up_to(6)},
                         .units = {any_size_up_to(7), any_size_up_to(7)},
                         .unit_bytes = 1024 * up_to(8),
-                        .max_width = seed % 2 == 0 ? 128 : 160,
+                        .max_width = 32 * up_to(5),
                         .quantized_cols = seed % 3 == 0 ? 8 * any_size_up_to(12) : 0,
                         .workers = seed % 4 == 0 ? up_to(132) : 132,
                         .min_tile_strips = up_to(2)};

@@ -29,6 +29,13 @@ MOEFUSE_DEVICE float sigmoid_of_exponent(float exponent) {
 
 inline constexpr float kMinusLog2e = -std::numbers::log2e_v<float>;
 
+// With no limit and no beta, which is a third less work.
+struct PlainSwiGlu {
+  float slope;
+
+  MOEFUSE_DEVICE float operator()(float gate, float up) const { return gate * sigmoid_of_exponent(slope * gate) * up; }
+};
+
 // Both forms: the limit caps either the gate or its SiLU.
 struct SwiGlu {
   float slope;

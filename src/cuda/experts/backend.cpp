@@ -6,7 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <cstdio>
 
 #include "cuda/experts/kernels.hpp"
 #include "cuda/experts/workspace.hpp"
@@ -15,42 +14,24 @@
 namespace moefuse::cuda {
 namespace {
 
-char* g_trace; int g_cells, g_calls; unsigned long long g_id; constexpr size_t kTraceBytes = 133 * 4 * 8192;
-void dump_trace() {
-  std::string h(kTraceBytes * g_cells, 0); cudaDeviceSynchronize();
-  cudaMemcpy(h.data(), g_trace, h.size(), cudaMemcpyDeviceToHost);
-  FILE* f = fopen(getenv("TRACE"), "wb"); fwrite(h.data(), 1, h.size(), f); fclose(f);
-}
-void init_trace() {
-  if (g_trace || !getenv("TRACE")) return;
-  cudaMalloc((void**)&g_trace, 120 * kTraceBytes); cudaMemset(g_trace, 0, 120 * kTraceBytes); cudaDeviceSynchronize(); atexit(dump_trace);
-}
-unsigned long long* trace_buffer(void* stream) {
-  if (!g_trace) return nullptr;
-  cudaStreamCaptureStatus status; unsigned long long id; cudaStreamGetCaptureInfo((cudaStream_t)stream, &status, &id);
-  if (status == cudaStreamCaptureStatusNone) return nullptr;
-  if (id != g_id) g_id = id, g_calls = 0, ++g_cells;
-  return ++g_calls == 3 ? (unsigned long long*)(g_trace + (g_cells - 1) * kTraceBytes) : nullptr;
-}
 using backend::BankCall;
 using backend::Rows;
 
 Operand operand_of(const Rows& rows, const Strided& scales, int cols) {
   const int bytes = size_of(rows.dtype);
   return {.data = static_cast<const std::byte*>(rows.data),
-          .stride = static_cast<std::uint32_t>(rows.stride * bytes),
+          .stride = static_cast<std::uint32_t>(rows.stride * bytes / 16),
           .row_bytes = cols * bytes,
           .scales = scales};
 }
 
 Operand operand_of(const QuantizeJob& job) {
-  const int padded = round_up(job.cols, kFp8Group);
-  const int bytes = operand_bytes(job.precision);
-  return {.data = job.out,
-          .stride = static_cast<std::uint32_t>(padded * bytes),
-          .row_bytes = round_up(job.cols * bytes, 16),
-          .scales = {.data = job.scales, .row_stride = padded / kFp8Group, .col_stride = 1},
-          .source_factors = job.precision == Precision::kNVFP4 ? job.scales : nullptr};
+  const Rows rows{.data = job.out,
+                  .dtype = job.precision == Precision::kFP8 ? DType::kE4M3 : DType::kBF16,
+                  .stride = round_up(job.cols, kQuantizedRowStep)};
+  Operand operand = operand_of(rows, {}, round_up(job.cols, 16));
+  if (job.precision != Precision::kMXFP8) operand.source_factors = job.scales;
+  return operand;
 }
 
 // The tokens of a call.
@@ -78,33 +59,55 @@ Operand input_operand(const ExpertsConfig& config, const Tokens& x, InputJobs& i
                         input_job(config.options, precision, x.rows, x.scales, x.count, x.cols, workspace));
 }
 
+// The multiprocessors that a call may hold.
+struct Budget {
+  int multiprocessors = 1;
+  bool whole_device = true;
+
+  static Budget of(Device device, int max_sms) {
+    const int all = multiprocessor_count(device);
+    const bool whole = max_sms == 0 || max_sms >= all;
+    return {.multiprocessors = whole ? all : max_sms, .whole_device = whole};
+  }
+};
+
+// Paired blocks suit calls whose experts can expect few tokens, but not so few that some multiprocessors would get two
+// tiles and others none. They would not keep within a budget: nothing makes two of them take the same multiprocessor.
+const ExpertsKernel& choose_kernel(const BankKernels& kernels, int experts, int rows, const Budget& budget) {
+  const bool few_tokens = rows > 32 && rows <= 16 * experts;
+  return kernels.paired.function != nullptr && few_tokens && budget.whole_device ? kernels.paired : kernels.whole;
+}
+
 struct LoweredBank {
-  const BankKernels* kernels = nullptr;
+  const ExpertsKernel* kernel = nullptr;
   BankPlan plan;
   ExpertsParams params;
 };
 
 // All of a bank but where its input comes from and its output goes.
-LoweredBank lower_bank(const BankCall& bank, int rows, int workers, Workspace& workspace) {
+LoweredBank lower_bank(const BankCall& bank, int rows, const Budget& budget, Workspace& workspace) {
   const ExpertsConfig& config = bank.config;
   const BankKernels& kernels = kernels_for(config);
   const auto [gate_up, down] = PackedLayout(config, kernels.shape).matrices;
+  const ExpertsKernel& kernel = choose_kernel(kernels, config.experts, rows, budget);
   const bool quantized = is_quantized(config.precision());
 
-  const BankPlan plan{.work = {.strips = {gate_up.strips, down.strips},
-                               .units = {gate_up.units, down.units},
-                               .unit_bytes = kernels.shape.unit_bytes,
-                               .max_width = kernels.shape.max_width,
-                               .quantized_cols = quantized ? down.cols : 0,
-                               .workers = workers,
-                               .min_tile_strips = config.options.batch_invariant ? 2 : 1,
-                               .tune = tuning()},
+  const Workload work{.experts = config.experts,
+                      .rows = rows,
+                      .strips = {gate_up.strips, down.strips},
+                      .units = {gate_up.units, down.units},
+                      .unit_bytes = kernels.shape.unit_bytes,
+                      .max_width = kernel.max_width,
+                      .quantized_cols = quantized ? down.cols : 0,
+                      .workers = budget.multiprocessors * kernel.blocks_per_multiprocessor,
+                      .min_tile_strips = config.options.batch_invariant ? 2 : 1};
+  const BankPlan plan{.rules = ScheduleRules(work),
                       .experts = config.experts,
                       .first_expert = bank.first_expert,
                       .expert_map = bank.expert_map,
                       .map_size = bank.map_size,
                       .shared_weights = bank.shared_weights,
-                      .weights_on_input = config.options.weights_on_input,
+                      .weights_on_input = config.options.weights_on_input && !bank.shared,
                       .queue = workspace.take<WorkQueue>(1),
                       .blocks = workspace.take<Block>(max_blocks(config.experts, rows)),
                       .max_blocks = max_blocks(config.experts, rows)};
@@ -113,19 +116,19 @@ LoweredBank lower_bank(const BankCall& bank, int rows, int workers, Workspace& w
   const int stride = round_up(down.cols, 64);
   auto* intermediate = workspace.take<std::uint16_t>(std::int64_t{rows} * stride);
   const Rows unrounded{.data = intermediate, .stride = stride};
-  ExpertsParams params{.products = {{.weights = gate_up, .out = intermediate, .out_stride = stride, .out_cols = down.cols},
-                                    {.weights = down, .tokens = operand_of(unrounded, {}, down.cols)}},
-                       .packed = bank.packed,
-                       .packed_stride = bank.packed_stride,
-                       .activation = config.options.activation.kind,
-                       .queue = plan.queue,
-                       .blocks = plan.blocks,
-                       .tune = tuning()};
+  ExpertsParams params{
+      .products = {{.weights = gate_up, .out = intermediate, .out_stride = stride, .out_cols = down.cols},
+                   {.weights = down, .tokens = operand_of(unrounded, {}, down.cols)}},
+      .packed = bank.packed,
+      .packed_stride = bank.packed_stride,
+      .activation = config.options.activation.kind,
+      .queue = plan.queue,
+      .blocks = plan.blocks};
   if (quantized) {
     params.intermediate = input_job(config.options, config.precision(), unrounded, {}, rows, down.cols, workspace);
     params.products[kDown].tokens = operand_of(params.intermediate);
   }
-  return {.kernels = &kernels, .plan = plan, .params = params};
+  return {.kernel = &kernel, .plan = plan, .params = params};
 }
 
 void write_rows_to(Product& product, void* rows, std::int64_t stride, int cols) {
@@ -141,7 +144,7 @@ struct LoweredCall {
 };
 
 // Sorted rows are numbered across the call: the routed banks share the first T k, and each shared bank has T more.
-LoweredCall lower(const backend::ForwardCall& call, int workers, Workspace& workspace) {
+LoweredCall lower(const backend::ForwardCall& call, const Budget& budget, Workspace& workspace) {
   LoweredCall lowered;
   PlanParams& plan = lowered.plan;
   plan.ids = call.ids;
@@ -164,7 +167,7 @@ LoweredCall lower(const backend::ForwardCall& call, int workers, Workspace& work
     const BankCall& bank = call.banks()[index];
     const int first_row = bank.shared ? call.tokens * (call.top_k + index - plan.routed_banks) : 0;
     LoweredBank& own = lowered.banks[index];
-    own = lower_bank(bank, bank.shared ? call.tokens : call.tokens * call.top_k, workers, workspace);
+    own = lower_bank(bank, bank.shared ? call.tokens : call.tokens * call.top_k, budget, workspace);
     own.plan.first_row = first_row;
     own.plan.first_counter = plan.counters;
     plan.banks[index] = own.plan;
@@ -196,12 +199,12 @@ struct LoweredGroups {
   LoweredBank bank;
 };
 
-LoweredGroups lower(const backend::GroupedCall& call, int workers, Workspace& workspace) {
+LoweredGroups lower(const backend::GroupedCall& call, const Budget& budget, Workspace& workspace) {
   Tokens x{.rows = call.x, .scales = call.x_scales, .count = call.rows, .cols = call.cols};
   // The kernels index scales by the row in the whole input, not by the row in its expert's group.
   x.scales.outer_stride = call.starts == nullptr ? x.scales.outer_stride - (call.capacity * x.scales.row_stride) : 0;
 
-  LoweredBank bank = lower_bank(call.bank, call.rows, workers, workspace);
+  LoweredBank bank = lower_bank(call.bank, call.rows, budget, workspace);
   InputJobs inputs;
   bank.params.products[kGateUp].tokens = input_operand(call.bank.config, x, inputs, workspace);
   write_rows_to(bank.params.products[kDown], call.out.data, call.out.stride, call.cols);
@@ -217,29 +220,18 @@ LoweredGroups lower(const backend::GroupedCall& call, int workers, Workspace& wo
 template <class Call>
 std::size_t workspace_of(const Call& call) {
   Workspace sizing;
-  lower(call, 1, sizing);
+  lower(call, Budget(), sizing);
   return sizing.bytes();
 }
-
-// The multiprocessors that a call may hold.
-struct Budget {
-  int workers;
-  bool whole_device;
-
-  Budget(Device device, int max_sms)
-      : workers(multiprocessor_count(device)), whole_device(max_sms == 0 || max_sms >= workers) {
-    if (!whole_device) workers = max_sms;
-  }
-};
 
 void launch_bank(LoweredBank& bank, bool follows_plan, const Budget& budget, Stream stream) {
   bank.params.follows_plan = follows_plan;
   bank.params.shares_sms = budget.whole_device;
-  const Grid grid{.blocks = static_cast<unsigned>(budget.workers),
-                  .threads = static_cast<unsigned>(bank.kernels->threads),
-                  .shared_bytes = bank.kernels->shared_bytes,
+  const Grid grid{.blocks = static_cast<unsigned>(budget.multiprocessors * bank.kernel->blocks_per_multiprocessor),
+                  .threads = static_cast<unsigned>(bank.kernel->threads),
+                  .shared_bytes = bank.kernel->shared_bytes,
                   .dependent = true};
-  launch(bank.kernels->experts, grid, stream, bank.params);
+  launch(bank.kernel->function, grid, stream, bank.params);
 }
 
 class HopperExperts final : public backend::ExpertsBackend {
@@ -250,7 +242,6 @@ class HopperExperts final : public backend::ExpertsBackend {
 
   void pack(const backend::PackCall& call, backend::Queue queue) const override {
     const DeviceScope scope(queue.device);
-    init_trace();
     launch_pack(call, queue.stream);
   }
 
@@ -261,16 +252,15 @@ class HopperExperts final : public backend::ExpertsBackend {
 
   void forward(const backend::ForwardCall& call, backend::Queue queue) const override {
     const DeviceScope scope(queue.device);
-    const Budget budget(queue.device, call.max_sms);
+    const auto budget = Budget::of(queue.device, call.max_sms);
     Workspace workspace(call.workspace);
-    LoweredCall lowered = lower(call, budget.workers, workspace);
-    if (auto* trace = trace_buffer(queue.stream.handle)) lowered.plan.banks[0].work.tune.trace = lowered.banks[0].params.tune.trace = lowered.combine.tune.trace = trace;
+    LoweredCall lowered = lower(call, budget, workspace);
     launch_plan(lowered.plan, queue.stream);
     // Shared banks go first. They have few, long tiles, which the routed banks then run beside.
     for (int index = call.bank_count - 1; index >= 0; --index) {
       launch_bank(lowered.banks[index], index == call.bank_count - 1, budget, queue.stream);
     }
-    launch_combine(lowered.combine, budget.workers, queue.stream);
+    launch_combine(lowered.combine, budget.multiprocessors, queue.stream);
   }
 
   [[nodiscard]] std::size_t grouped_workspace_bytes(const ExpertsConfig& config, int rows) const override {
@@ -279,9 +269,9 @@ class HopperExperts final : public backend::ExpertsBackend {
 
   void forward_grouped(const backend::GroupedCall& call, backend::Queue queue) const override {
     const DeviceScope scope(queue.device);
-    const Budget budget(queue.device, call.max_sms);
+    const auto budget = Budget::of(queue.device, call.max_sms);
     Workspace workspace(call.workspace);
-    LoweredGroups lowered = lower(call, budget.workers, workspace);
+    LoweredGroups lowered = lower(call, budget, workspace);
     launch_grouped_plan(lowered.plan, queue.stream);
     launch_bank(lowered.bank, true, budget, queue.stream);
   }

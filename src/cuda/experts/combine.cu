@@ -85,9 +85,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
     if (threadIdx.x == 0) count = live;
   }
   __syncthreads();
-  TRACE(Tracer tr(params.tune.trace, 132, blockIdx.x == 0 ? 1 : 2, threadIdx.x == 0 && blockIdx.y == 0 && (blockIdx.x == 0 || blockIdx.x == gridDim.x - 1)); tr(20);)
   cudaGridDependencySynchronize();
-  TRACE(tr(21);)
 
   const std::int64_t token = blockIdx.x;
   const int step = static_cast<int>(gridDim.y) * kThreads * kValues;
@@ -97,7 +95,6 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
     if (params.add.data != nullptr) add_row(params.add, (token * params.add.stride) + col, sum);
     store_row<kType>(params.out, (token * params.out.stride) + col, sum);
   }
-  TRACE(tr(22);)
 }
 
 }  // namespace

@@ -8,7 +8,6 @@
 #include "cuda/experts/activations.cuh"
 #include "cuda/experts/main_loop.cuh"
 #include "cuda/experts/pairs.cuh"
-#include "cuda/experts/token_loader.cuh"
 
 namespace moefuse::cuda {
 
@@ -17,34 +16,35 @@ class Epilogue {
  public:
   using Slot = typename SharedMemory<Codec>::Slot;
 
-  MOEFUSE_DEVICE Epilogue(const ExpertsParams& params, const Consumer<Codec>& consumer, const Slot& slot,
-                          Sums& sums)
+  MOEFUSE_DEVICE Epilogue(const ExpertsParams& params, const Consumer<Codec>& consumer, const Slot& slot, Sums& sums)
       : params_(params),
         product_(params.products[slot.tile.projection()]),
         consumer_(consumer),
         slot_(slot),
         sums_(sums.values),
+        thread_(thread_index() % kWarpgroupThreads),
         tokens_(warp_uniform(slot.tile.tokens)),
         strip_(Sums::kStrips * consumer.warpgroup) {}
 
   MOEFUSE_DEVICE void run() {
     if (Sums::kStrips == 1 && slot_.tile.ways == 4) add_partial_sums();
     if (strip_ >= slot_.tile.strips) return;
-    if (has_token_factors(product_.tokens)) apply_token_factors();
+    if (product_.tokens.source_factors != nullptr) scale_tokens(slot_.source_factors);
+    if (product_.tokens.sorted_factors != nullptr) scale_tokens(slot_.sorted_factors);
     if (slot_.tile.phase == Phase::kDown) return store(Identity{});
 
     using enum Activation::Kind;
     switch (params_.activation) {
       case kSwiGLU:
-      case kSwiGLUStep: return store(SwiGlu(slot_.header, params_.activation == kSwiGLUStep));
-#ifdef QUICK
-      default: break;
-#else
+      case kSwiGLUStep:
+        if (slot_.header.limit == kNoLimit && slot_.header.beta == 0) {
+          return store(PlainSwiGlu{.slope = slot_.header.alpha * kMinusLog2e});
+        }
+        return store(SwiGlu(slot_.header, params_.activation == kSwiGLUStep));
       case kGeGLU: return store(GeGlu{});
       case kGeGLUTanh: return store(GeGluTanh{});
       case kSiTU: return store(SiTu{.alpha = slot_.header.alpha, .beta = slot_.header.beta});
       case kReLU2: return store(SquaredRelu{});
-#endif
     }
   }
 
@@ -57,11 +57,11 @@ class Epilogue {
     constexpr int kCount = max_tokens_for(1) / 2;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (consumer_.warpgroup == 1) partial[i][consumer_.thread] = sums_[0][i];
+      if (consumer_.warpgroup == 1) partial[i][thread_] = sums_[0][i];
     }
     sync_threads(kConsumerBarrier, kConsumerThreads);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums_[0][i] += partial[i][consumer_.thread];
+    for (int i = 0; i < kCount; ++i) sums_[0][i] += partial[i][thread_];
     sync_threads(kConsumerBarrier, kConsumerThreads);  // before the next tile's parts overwrite these
   }
 
@@ -76,11 +76,11 @@ class Epilogue {
       for (int n = 0; n < 4; ++n) visit((group / 2) + (n / 2 * 4) + (n % 2), group + (n / 2 * 8) + (n % 2));
     }
   }
-  [[nodiscard]] MOEFUSE_DEVICE int first_token() const { return consumer_.thread % 4 * 2; }
+  [[nodiscard]] MOEFUSE_DEVICE int first_token() const { return thread_ % 4 * 2; }
 
-  MOEFUSE_DEVICE void apply_token_factors() {
+  MOEFUSE_DEVICE void scale_tokens(const float* factors) {
     for_each_token([&](int i, int offset) {
-      const float factor = slot_.token_factors[first_token() + offset];
+      const float factor = factors[first_token() + offset];
 #pragma unroll
       for (auto& strip : sums_) {
         strip[i] *= factor;
@@ -92,7 +92,7 @@ class Epilogue {
   template <class Function>
   MOEFUSE_DEVICE void store(Function function) const {
     constexpr bool kGated = std::invocable<Function, float, float>;
-    const int quad = consumer_.thread / 4;
+    const int quad = thread_ / 4;
     const int channel = channel_of(kGated, slot_.tile.first_strip + strip_, quad, 0);
     const int live_tokens = channel < product_.out_cols ? tokens_ - first_token() : 0;
     const auto stride = static_cast<std::uint32_t>(product_.out_stride);
@@ -129,6 +129,7 @@ class Epilogue {
   const Consumer<Codec>& consumer_;
   const Slot& slot_;
   float (&sums_)[Sums::kStrips][Sums::kCapacity / 2];
+  int thread_;  // in the warpgroup
   int tokens_;
   int strip_;  // the warpgroup's first, within the tile
 };

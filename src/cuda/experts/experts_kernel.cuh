@@ -8,64 +8,89 @@
 #include "cuda/experts/token_loader.cuh"
 #include "cuda/experts/weight_loader.cuh"
 
-#ifndef CREGS
-#define CREGS 224
-#endif
 namespace moefuse::cuda {
 
 template <class Codec, class Slot>
-MOEFUSE_DEVICE void quantize_tile(const ExpertsParams& params, const Schedule& schedule, const Slot& slot) {
+MOEFUSE_DEVICE void quantize_tile(const ExpertsParams& params, SharedMemory<Codec>& shared, const Slot& slot) {
   if constexpr (Codec::kRounded != Precision::kBF16) {
-    TokenRange rows = split_tokens(slot.tile.tokens, schedule.quantize_items(), slot.tile.first_strip);
+    TokenRange rows = split_tokens(slot.tile.tokens, shared.schedule.quantize_items(), slot.tile.first_strip);
     rows.first += slot.tile.row;
-    const Team team{.thread = static_cast<int>(threadIdx.x), .threads = kConsumerThreads, .barrier = kConsumerBarrier};
-    constexpr int kInFlight = Codec::kRounded == Precision::kFP8 ? 8 : 2;
-    quantize_rows<Codec::kRounded, kInFlight>(params.intermediate, rows, slot.header.down_input_scale, team);
+    using Consumers = Team<kConsumerThreads, kMaxWidth + 128>;  // a shard's padding adds to the limit
+    const Consumers team{.thread = thread_index(), .barrier = kConsumerBarrier, .scratch = shared.row_maxima};
+    if (rows.count > 0) {
+      RowQuantizer<Codec::kRounded, Consumers>::run(params.intermediate, rows, slot.header.down_input_scale, team);
+    }
   }
 }
 
-template <class Sums, int kNarrowest, class Codec, class Slot>
-MOEFUSE_DEVICE void compute_tile(const ExpertsParams& params, Consumer<Codec>& consumer, const Slot& slot,
-                                 const TileShape& shape) {
-  Sums sums;
-  multiply_tile<kNarrowest, Sums::kCapacity>(consumer, shape, sums);
-  TRACE(consumer.tr(3, consumer.waited); consumer.waited = 0;)
+template <class Sums, class Codec, class Slot>
+MOEFUSE_DEVICE void finish_tile(const ExpertsParams& params, Consumer<Codec>& consumer, Slot& slot,
+                                std::uint32_t parity, Sums& sums) {
+  slot.row_data.wait(parity);
+  slot.inputs_ready.wait(parity);
   Epilogue<Codec, Sums>(params, consumer, slot, sums).run();
+}
+
+template <class Codec, class Slot>
+MOEFUSE_DEVICE void compute_tile(const ExpertsParams& params, Consumer<Codec>& consumer, Slot& slot,
+                                 std::uint32_t parity) {
+  const Tile& tile = slot.tile;
+  const Product& product = params.products[tile.projection()];
+  if constexpr (Codec::kMaxFoldedDrop > 0) slot.row_data.wait(parity);
+  const TileShape shape{
+      .tokens = warp_uniform(tile.tokens),
+      .units = warp_uniform(product.weights.units),
+      .ways = warp_uniform(tile.ways),
+      .token_scales = StageLayout<Codec>::kTokenScales && warp_uniform(product.tokens.scales.data != nullptr) != 0,
+      .unfoldable = Codec::kMaxFoldedDrop > 0 && warp_uniform(slot.header.unfoldable[tile.projection()]) != 0};
+
+  constexpr int kNarrow = max_tokens_for(2);
+  constexpr int kWidest = StageLayout<Codec>::kMaxWidth;
+  if (shape.ways > 1) {
+    Sums<1, kNarrow> sums;
+    if (shape.ways == 4) {
+      multiply_tile<4, kWidthStep, max_tokens_for(1)>(consumer, shape, sums);
+    } else {
+      multiply_tile<2, kWidthStep, kNarrow>(consumer, shape, sums);
+    }
+    finish_tile(params, consumer, slot, parity, sums);
+  } else if (shape.tokens <= kNarrow) {
+    Sums<2, kNarrow> sums;
+    multiply_tile<1, kWidthStep, kNarrow>(consumer, shape, sums);
+    finish_tile(params, consumer, slot, parity, sums);
+  } else if constexpr (kWidest > kNarrow) {
+    Sums<2, kWidest> sums;
+    multiply_tile<1, kNarrow + kWidthStep, kWidest>(consumer, shape, sums);
+    finish_tile(params, consumer, slot, parity, sums);
+  }
 }
 
 template <class Codec>
 MOEFUSE_DEVICE void consume_tiles(const ExpertsParams& params, Consumer<Codec> consumer) {
   for (SlotCursor cursor; consumer.shared.has_tile(cursor); cursor.advance()) {
     auto& slot = consumer.shared.slots[cursor.index()];
-    const Tile& tile = slot.tile;
-    slot.row_data.wait(cursor.parity());
-    slot.inputs_ready.wait(cursor.parity());
-    TRACE(consumer.tr(2, int(tile.phase) | tile.ways << 4 | tile.tokens << 8);)
-    if (tile.phase == Phase::kQuantize) {
-      quantize_tile<Codec>(params, consumer.shared.schedule, slot);
+    if (slot.tile.phase == Phase::kQuantize) {
+      slot.row_data.wait(cursor.parity());
+      slot.inputs_ready.wait(cursor.parity());
+      quantize_tile(params, consumer.shared, slot);
     } else {
-      const TileShape shape{
-          .tokens = warp_uniform(tile.tokens),
-          .units = warp_uniform(params.products[tile.projection()].weights.units),
-          .ways = warp_uniform(tile.ways),
-          .stage_units = warp_uniform(tile.stage_units),
-          .exact = Codec::kMaxFoldedDrop > 0 && warp_uniform(slot.header.unfoldable[tile.projection()]) != 0};
-      constexpr int kNarrow = max_tokens_for(2);
-      if (shape.ways > 1) {
-        compute_tile<Sums<1, kNarrow>, kWidthStep>(params, consumer, slot, shape);
-      } else if (shape.tokens <= kNarrow) {
-        compute_tile<Sums<2, kNarrow>, kWidthStep>(params, consumer, slot, shape);
-      } else {
-        compute_tile<Sums<2, StageLayout<Codec>::kMaxWidth>, kNarrow + kWidthStep>(params, consumer, slot, shape);
-      }
+      compute_tile(params, consumer, slot, cursor.parity());
     }
     slot.finished.arrive_as_warp();
-    TRACE(consumer.tr(4);)
   }
 }
 
+// A thread block starts with an even share of the register file, and then deals it out by warpgroup.
 template <class Codec>
-__global__ void __launch_bounds__(kKernelThreads, 1) experts_kernel(const __grid_constant__ ExpertsParams params) {
+struct Registers {
+  static constexpr int kAtLaunch = Codec::kPaired ? 80 : 168;
+  static constexpr int kConsumer = Codec::kPaired ? 96 : 224;
+  static constexpr int kLoader = (3 * kAtLaunch) - (2 * kConsumer);
+};
+
+template <class Codec>
+__global__ void __launch_bounds__(kKernelThreads, Codec::kPaired ? 2 : 1)
+    experts_kernel(const __grid_constant__ ExpertsParams params) {
   extern __shared__ __align__(1024) std::byte shared_bytes[];
   auto& shared = *reinterpret_cast<SharedMemory<Codec>*>(shared_bytes);
   const int thread = static_cast<int>(threadIdx.x);
@@ -73,21 +98,19 @@ __global__ void __launch_bounds__(kKernelThreads, 1) experts_kernel(const __grid
   __syncthreads();
 
   // A later kernel starts only once this one has seen the plan, so later banks need not wait and overlap with this one.
-  TRACE(Tracer tr(params.tune.trace, blockIdx.x, 3, thread == 0); tr(0);)
   if (params.follows_plan) cudaGridDependencySynchronize();
-  TRACE(tr(1);)
   if (params.shares_sms) cudaTriggerProgrammaticLaunchCompletion();
 
   const int warp = warp_uniform(thread / kWarpThreads);
   if (warp < kConsumerWarps) {
-    grow_registers_to<CREGS>();
-    consume_tiles<Codec>(params, {.shared = shared, .warpgroup = warp / 4, .thread = thread % kWarpgroupThreads, .stage = {}, .fence = params.tune.v[6] TRACE(, .tr = Tracer(params.tune.trace, blockIdx.x, warp / 4, thread % 128 == 0))});
+    grow_registers_to<Registers<Codec>::kConsumer>();
+    consume_tiles<Codec>(params, {.shared = shared, .warpgroup = warp / 4, .stage = {}});
   } else {
-    shrink_registers_to<504 - 2 * CREGS>();
+    shrink_registers_to<Registers<Codec>::kLoader>();
     if (warp > kConsumerWarps + 1) {
-      TokenLoader<Codec>(params, shared, thread % kTokenLoaderThreads).run();
+      TokenLoader<Codec>(params, shared).run();
     } else if (warp == kConsumerWarps) {
-      if (elect_one()) WeightLoader<Codec>(params, shared).run();
+      WeightLoader<Codec>(params, shared).run();
     } else if (elect_one()) {
       publish_tiles(params, shared);
       // The combine waits for the last bank alone, so each bank ends after the one before. One block is enough for

@@ -10,12 +10,19 @@ namespace moefuse::cuda {
 
 struct PackParams;
 
+struct ExpertsKernel {
+  void (*function)(ExpertsParams) = nullptr;
+  int threads = 0;
+  std::size_t shared_bytes = 0;
+  int max_width = 0;  // tokens in a tile
+  int blocks_per_multiprocessor = 0;
+};
+
 // The kernels of one codec.
 struct BankKernels {
   CodecShape shape;
-  std::size_t shared_bytes;
-  int threads;
-  void (*experts)(ExpertsParams);
+  ExpertsKernel whole;
+  ExpertsKernel paired;  // absent for some
   void (*pack)(PackParams);
 };
 
@@ -29,8 +36,8 @@ void launch_pack(const backend::PackCall& call, Stream stream);
 
 // How many thread blocks share the sorting of `terms` terms.
 int sort_slices(int terms);
-void launch_plan(const PlanParams& params, Stream stream);
-void launch_grouped_plan(const GroupedPlanParams& params, Stream stream);
+void launch_plan(PlanParams params, Stream stream);
+void launch_grouped_plan(GroupedPlanParams params, Stream stream);
 void launch_round(const backend::RoundCall& call, backend::Queue queue);
 void launch_combine(const CombineParams& params, int multiprocessors, Stream stream);
 

@@ -23,11 +23,10 @@ MOEFUSE_HD constexpr Int round_up(Int value, Int multiple) {
 inline constexpr int kStripRows = 64;
 inline constexpr int kUnitTokenBytes = 128;
 
-// What the host needs to know of a codec, and of the kernel built on it.
+// What the host needs to know of a codec.
 struct CodecShape {
   int unit_cols = 0;
   int unit_bytes = 0;
-  int max_width = 0;  // tokens in a tile
 };
 
 // The first bytes of a packed row.

@@ -83,7 +83,8 @@ __global__ void __launch_bounds__(kPackThreads) pack_kernel(const __grid_constan
   for (int unit = static_cast<int>(threadIdx.x) / kWarpgroupThreads; unit < layout.units;
        unit += kPackThreads / kWarpgroupThreads) {
     rows.first_col = (unit * Codec::kUnitCols) - params.padding_cols;
-    Codec::encode(rows, t, packed + layout.units_offset + (((std::int64_t{strip} * layout.units) + unit) * Codec::kUnitBytes));
+    Codec::encode(rows, t,
+                  packed + layout.units_offset + (((std::int64_t{strip} * layout.units) + unit) * Codec::kUnitBytes));
   }
 }
 

@@ -12,27 +12,29 @@ namespace moefuse::cuda {
 
 using formats::Strided;
 
-inline constexpr int kFp8Group = 128;
+// Quantized rows are this many values apart, or a multiple: whole cache lines.
+inline constexpr int kQuantizedRowStep = 128;
 
-// Rounds BF16 rows to a precision's operands: E4M3 with a scale per 128 for fp8, else BF16 values.
+// Rounds BF16 rows to a precision's operands: E4M3 for fp8, else BF16 values.
 struct QuantizeJob {
   Precision precision = Precision::kBF16;
   bool power_of_two_scales = false;
   int cols = 0;
   const std::byte* in = nullptr;
   std::int64_t in_stride = 0;  // in bytes
-  std::byte* out = nullptr;    // null: nothing to do. Rows are padded with zeros to a multiple of 128 values.
-  float* scales = nullptr;     // fp8: [rows, padded cols / 128]. nvfp4: [rows].
+  std::byte* out = nullptr;    // null: nothing to do
+  float* scales = nullptr;     // fp8 and nvfp4: one per row
 };
 
 // The token side of a matrix product.
 struct Operand {
   const std::byte* data = nullptr;
-  std::uint32_t stride = 0;  // in bytes
-  int row_bytes = 0;  // what lies beyond counts as zero
-  // FP8: a scale per row and unit. outer_stride is added once per expert, for inputs laid out by expert.
+  std::uint32_t stride = 0;  // in units of 16 bytes, which keeps a row's offset in one register
+  int row_bytes = 0;         // what lies beyond counts as zero
+  // Of input that came in FP8: one per row and unit. outer_stride is added once per expert, for inputs laid out by
+  // expert.
   Strided scales;
-  const int* source_rows = nullptr;      // the row that each sorted row reads; null is itself
+  const int* source_rows = nullptr;       // the row that each sorted row reads; null is itself
   const float* source_factors = nullptr;  // by source row, multiplies the sum
   const float* sorted_factors = nullptr;  // by sorted row, likewise
 };
@@ -55,11 +57,10 @@ struct ExpertsParams {
   Block* blocks = nullptr;
   bool follows_plan = false;  // the kernel ahead in the stream is the plan, not another bank
   bool shares_sms = false;    // the next kernel may take multiprocessors as this one leaves them
-  Tuning tune;
 };
 
 struct BankPlan {
-  Workload work{};
+  ScheduleRules rules;
   int experts = 0;
   int first_counter = 0;  // the banks' experts are counted in one array
   int first_expert = 0;
@@ -100,12 +101,14 @@ struct PlanParams {
   int bank_count = 0;
   int routed_banks = 0;
   int counters = 0;
-  int slices = 0;               // thread blocks that sort; the rest run the input jobs
+  int slices = 0;  // thread blocks that sort; the rest run the input jobs
+  std::uint32_t per_token_reciprocal = 0;
   int* slice_counts = nullptr;  // [slices, counters]
   Term* terms = nullptr;
   int* row_tokens = nullptr;
   float* row_weights = nullptr;  // written for banks that weight their input
   InputJobs inputs;
+  int input_rows = 0;  // per thread block
 
   [[nodiscard]] MOEFUSE_HD int terms_per_token() const { return top_k + bank_count - routed_banks; }
 };
@@ -117,6 +120,7 @@ struct GroupedPlanParams {
   int rows = 0;
   int capacity = 0;
   InputJob input;
+  int input_rows = 0;  // that a thread block takes at a time
 };
 
 struct CombineParams {
@@ -128,7 +132,6 @@ struct CombineParams {
   int cols = 0;
   backend::Rows add;
   backend::MutableRows out;
-  Tuning tune;
 };
 
 }  // namespace moefuse::cuda

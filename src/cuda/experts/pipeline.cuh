@@ -36,13 +36,20 @@ struct Tile {
   [[nodiscard]] MOEFUSE_DEVICE int width() const { return round_up(tokens, kWidthStep); }
 };
 
+// The same kernel at half the size and for narrow tiles only, so that two thread blocks share a multiprocessor. Few
+// tokens leave a codec that decodes bound by latency, and each block runs in the other's gaps.
+template <class Codec>
+struct Paired : Codec {
+  static constexpr bool kPaired = true;
+};
+
 // A stage holds [unit][token] rows of 128 bytes, then for FP8 [unit][token] scales, then [strip][unit] weights.
 template <class Codec>
 struct StageLayout {
   static constexpr bool kTokenScales = Codec::kOperand == DType::kE4M3;
   // Summing each unit apart takes a third set of accumulators.
   static constexpr bool kSumsUnitsApart = kTokenScales || Codec::kUnitScales;
-  static constexpr int kMaxWidth = kSumsUnitsApart ? 128 : 160;
+  static constexpr int kMaxWidth = Codec::kPaired ? max_tokens_for(2) : kSumsUnitsApart ? 128 : 160;
 
   static MOEFUSE_HD constexpr int token_bytes(int width) { return width * kUnitTokenBytes; }
   static MOEFUSE_HD constexpr int scale_bytes(int width) { return kTokenScales ? round_up(width, 16) * 4 : 0; }
@@ -51,20 +58,20 @@ struct StageLayout {
     return (ways * (token_bytes(width) + scale_bytes(width))) + (kTileStrips * Codec::kUnitBytes);
   }
 
-  static constexpr int kRingBytes = 208 << 10;
-  static constexpr int kStages = std::min(6, kRingBytes / step_bytes(kMaxWidth, 1));
+  static constexpr int kRingBytes = (Codec::kPaired ? 96 : 208) << 10;
+  static constexpr int kStages = std::min(Codec::kPaired ? 3 : 6, kRingBytes / step_bytes(kMaxWidth, 1));
   static constexpr int kBytes = kRingBytes / kStages / 1024 * 1024;
-  static_assert(kStages >= 4 && step_bytes(kMaxWidth, 1) <= kBytes);
+  static_assert(kStages >= 3 && step_bytes(kMaxWidth, 1) <= kBytes);
   static_assert(step_bytes(max_tokens_for(1), 4) <= kBytes && step_bytes(max_tokens_for(2), 2) <= kBytes);
 
-  static MOEFUSE_DEVICE int scales_offset(int width, int stage_units) { return stage_units * token_bytes(width); }
-  static MOEFUSE_DEVICE int weights_offset(int width, int stage_units) {
+  // Per strip.
+  static MOEFUSE_HD constexpr int stage_units(int width, int ways) { return ways * (kBytes / step_bytes(width, ways)); }
+  static MOEFUSE_HD constexpr int scales_offset(int width, int stage_units) { return stage_units * token_bytes(width); }
+  static MOEFUSE_HD constexpr int weights_offset(int width, int stage_units) {
     return stage_units * (token_bytes(width) + scale_bytes(width));
   }
   // Tokens 8 j + 2 q and the next belong to the threads with t % 4 == q, which read two values of j at once.
-  static MOEFUSE_DEVICE int scale_position(int token) {
-    return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2;
-  }
+  static MOEFUSE_DEVICE int scale_position(int token) { return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2; }
 };
 
 template <int kMaxWidth>
@@ -72,12 +79,12 @@ struct TileSlot {
   alignas(16) ExpertHeader header;
   alignas(16) float row_scales[kTileStrips * kStripRows];
   alignas(16) float row_biases[kTileStrips * kStripRows];
-  alignas(16) float token_factors[kMaxWidth];
-  alignas(16) int source_rows[kMaxWidth];
+  alignas(16) float source_factors[kMaxWidth];
+  alignas(16) float sorted_factors[kMaxWidth];
   Tile tile;
   Barrier described;     // weight loader -> all: `tile` is written
   Barrier row_data;      // bulk copies -> consumers: the header and the rows' scales and biases have landed
-  Barrier inputs_ready;  // token loaders -> all: the earlier phase is done, and the token tables are written
+  Barrier inputs_ready;  // token loaders -> consumers: the earlier phase is done, and the factors have landed
   Barrier finished;      // consumers -> publisher
   Barrier free;          // publisher -> weight loader
 };
@@ -109,6 +116,7 @@ struct SharedMemory {
   std::byte stages[Layout::kStages][Layout::kBytes];  // first, since the swizzle needs multiples of 1024
   Slot slots[kSlots];
   float partial_sums[max_tokens_for(1) / 2][kWarpgroupThreads];
+  float row_maxima[kConsumerWarps];
   Schedule schedule;
   Barrier full[Layout::kStages];
   Barrier empty[Layout::kStages];
@@ -122,7 +130,7 @@ struct SharedMemory {
       Slot& slot = slots[thread];
       slot.described.init(1);
       slot.row_data.init(1);
-      slot.inputs_ready.init(kTokenLoaderThreads / kWarpThreads);
+      slot.inputs_ready.init(kTokenLoaderThreads);
       slot.finished.init(kConsumerWarps);
       slot.free.init(1);
     }

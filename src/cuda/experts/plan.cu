@@ -4,7 +4,7 @@
 // Rows of one expert come in whatever order the atomics give. No result depends on it: a token's sums are computed the
 // same way in any column of any tile.
 #include <algorithm>
-#include <cub/block/block_scan.cuh>
+#include <cub/warp/warp_scan.cuh>
 
 #include "cuda/experts/input_jobs.cuh"
 #include "cuda/experts/kernels.hpp"
@@ -14,15 +14,9 @@
 namespace moefuse::cuda {
 namespace {
 
-constexpr int kThreads = 512;
-constexpr int kExpertsPerThread = kMaxExperts / kThreads;
-constexpr int kTermsInFlight = 4;
-constexpr int kMaxSlices = 32;
-
-using ExpertValues = int[kExpertsPerThread];  // of experts kExpertsPerThread * threadIdx.x and on
-using Scan = cub::BlockScan<std::int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-
-MOEFUSE_DEVICE int own_expert(int i) { return (kExpertsPerThread * static_cast<int>(threadIdx.x)) + i; }
+constexpr int kThreads = kInputThreads;
+constexpr int kWarps = kThreads / kWarpThreads;
+constexpr int kMaxSlices = 64;
 
 // The previous kernel may still be using the workspace, or writing the inputs. The next one waits for this one to
 // finish before it reads anything, so it may be launched at once.
@@ -31,172 +25,174 @@ MOEFUSE_DEVICE void join_stream() {
   cudaGridDependencySynchronize();
 }
 
-struct Destination {
-  int bank = -1;
+// A term, and where it goes.
+struct Route {
+  int token = 0;
+  int bank = -1;  // none
   int counter = 0;
+  float weight = 0;
 };
 
-MOEFUSE_DEVICE Destination destination_of(const PlanParams& params, int slot, std::int64_t id) {
+MOEFUSE_DEVICE Route find_route(const PlanParams& params, int term) {
+  const int token = static_cast<int>(__umulhi(2 * term, params.per_token_reciprocal));
+  const int slot = term - (token * params.terms_per_token());
   if (slot >= params.top_k) {
-    const int bank = params.routed_banks + slot - params.top_k;
-    return {.bank = bank, .counter = params.banks[bank].first_counter};
+    const int index = params.routed_banks + slot - params.top_k;
+    const BankPlan& bank = params.banks[index];
+    const float weight = bank.shared_weights == nullptr ? 1 : bank.shared_weights[token];
+    return {.token = token, .bank = index, .counter = bank.first_counter, .weight = weight};
   }
+  const std::int64_t id = formats::route_id(params.ids, params.weights, token, slot);
+  const float weight = formats::route_weight(params.ids, params.weights, token, slot);
+#pragma unroll 1
   for (int index = 0; index < params.routed_banks && id >= 0; ++index) {
     const BankPlan& bank = params.banks[index];
     std::int64_t expert = id - bank.first_expert;
     if (bank.expert_map != nullptr) expert = id < bank.map_size ? bank.expert_map[id] : -1;
     if (expert >= 0 && expert < bank.experts) {
-      return {.bank = index, .counter = bank.first_counter + static_cast<int>(expert)};
+      return {
+          .token = token, .bank = index, .counter = bank.first_counter + static_cast<int>(expert), .weight = weight};
     }
   }
   return {};
 }
 
-// Calls visit(term, token, destination, weight) on this block's slice of the terms.
-template <class Visit>
-MOEFUSE_DEVICE void for_each_term(const PlanParams& params, Visit visit) {
-  const int per_token = params.terms_per_token();
-  const int per_slice = ceil_div(params.tokens * per_token, params.slices);
-  const int begin = static_cast<int>(blockIdx.x) * per_slice;
-  const int end = std::min(begin + per_slice, params.tokens * per_token);
-  for (int first = begin + static_cast<int>(threadIdx.x); first < end; first += kTermsInFlight * kThreads) {
-    std::int64_t ids[kTermsInFlight] = {};
-    float weights[kTermsInFlight] = {};
-#pragma unroll
-    for (int i = 0; i < kTermsInFlight; ++i) {
-      const int term = first + (i * kThreads);
-      if (term >= end) break;
-      if (term % per_token >= params.top_k) continue;
-      ids[i] = formats::route_id(params.ids, params.weights, term / per_token, term % per_token);
-      weights[i] = formats::route_weight(params.ids, params.weights, term / per_token, term % per_token);
-    }
-#pragma unroll
-    for (int i = 0; i < kTermsInFlight; ++i) {
-      const int term = first + (i * kThreads);
-      if (term >= end) break;
-      visit(term, term / per_token, destination_of(params, term % per_token, ids[i]), weights[i]);
+// A thread's terms. Both passes visit them, and the first is kept in between: most threads have no other.
+class OwnTerms {
+ public:
+  MOEFUSE_DEVICE explicit OwnTerms(const PlanParams& params)
+      : params_(params), first_((static_cast<int>(blockIdx.x) * kThreads) + thread_index()) {
+    if (first_ < end()) kept_ = find_route(params, first_);
+  }
+
+  template <class Visit>
+  MOEFUSE_DEVICE void for_each(Visit visit) const {
+#pragma unroll 1
+    for (int term = first_; term < end(); term += params_.slices * kThreads) {
+      visit(term, term == first_ ? kept_ : find_route(params_, term));
     }
   }
-}
+
+ private:
+  [[nodiscard]] MOEFUSE_DEVICE int end() const { return params_.tokens * params_.terms_per_token(); }
+
+  const PlanParams& params_;
+  int first_;
+  Route kept_;
+};
 
 MOEFUSE_DEVICE void clear_counters(int* counters, int count) {
-  for (int i = static_cast<int>(threadIdx.x); i < count; i += kThreads) counters[i] = 0;
+  for (int i = thread_index(); i < count; i += kThreads) counters[i] = 0;
   __syncthreads();
 }
 
-MOEFUSE_DEVICE void count_terms(const PlanParams& params, int* counters) {
-  for_each_term(params, [&](int /*term*/, int /*token*/, Destination to, float /*weight*/) {
-    if (to.bank >= 0) atomicAdd(counters + to.counter, 1);
+MOEFUSE_DEVICE void count_terms(const OwnTerms& terms, int* counters) {
+  terms.for_each([&](int /*term*/, const Route& route) {
+    if (route.bank >= 0) atomicAdd(counters + route.counter, 1);
   });
   __syncthreads();
 }
 
-// Exclusive sums of two counts at once.
-struct CountPair {
-  int first;
-  int second;
-};
-MOEFUSE_DEVICE CountPair scan_pair(CountPair own, CountPair& total) {
-  __shared__ Scan::TempStorage storage;
-  std::int64_t before = 0;
-  std::int64_t sum = 0;
-  Scan(storage).ExclusiveSum(std::bit_cast<std::int64_t>(own), before, sum);
-  __syncthreads();  // the next scan reuses the storage
-  total = std::bit_cast<CountPair>(sum);
-  return std::bit_cast<CountPair>(before);
-}
+// Lays out a bank's experts, a thread to each, kThreads at a time. Every thread of the block takes part.
+class QueueBuilder {
+ public:
+  MOEFUSE_DEVICE explicit QueueBuilder(const BankPlan& bank) : bank_(bank) {}
 
-// Returns the rows of this thread's experts' predecessors; `total` gets all rows and the experts that have any.
-MOEFUSE_DEVICE int scan_rows(const ExpertValues& counts, CountPair& total) {
-  CountPair own{};
-  for (const int count : counts) own = {.first = own.first + count, .second = own.second + (count > 0 ? 1 : 0)};
-  return scan_pair(own, total).first;
-}
+  // Returns the rows of the experts before this thread's.
+  MOEFUSE_DEVICE int add(int tokens) {
+    __shared__ int2 warp_totals[kWarps];
+    const int capacity = bank_.rules.block_capacity;
+    own_blocks_ = tokens <= capacity ? std::min(tokens, 1) : ceil_div(tokens, capacity);
 
-MOEFUSE_DEVICE void start_queue(const BankPlan& bank, const ExpertValues& starts, const ExpertValues& counts,
-                                CountPair rows_and_experts) {
-  const auto [rows, active_experts] = rows_and_experts;
-  const int capacity = block_capacity(bank.work, rows, active_experts);
-  const auto blocks_for = [&](int count) { return count <= capacity ? std::min(count, 1) : ceil_div(count, capacity); };
-  CountPair own{};
-  for (const int count : counts) own.first += blocks_for(count);
-  CountPair total{};
-  int block = scan_pair(own, total).first;
+    cub::WarpScan<int>::TempStorage unused;
+    int2 through{};  // rows and blocks, up to and with this thread's
+    cub::WarpScan<int>(unused).InclusiveSum(tokens, through.x);
+    cub::WarpScan<int>(unused).InclusiveSum(own_blocks_, through.y);
+    const int warp = thread_index() / kWarpThreads;
+    if (lane_index() == kWarpThreads - 1) warp_totals[warp] = through;
+    active_experts_ += __syncthreads_count(tokens > 0 ? 1 : 0);
+    const int2 total = lane_index() < kWarps ? warp_totals[lane_index()] : int2{};
+    __syncthreads();  // before the next experts' totals overwrite these
 
-  // Only overlapping groups, which are the caller's mistake, can make more blocks than there is room for.
-  if (threadIdx.x == kThreads - 1) {
-    *bank.queue = {.schedule = Schedule(bank.work, std::min(total.first, bank.max_blocks), rows, active_experts),
-                   .next_ticket = 0};
+    const bool earlier = lane_index() < warp;
+    const int first_row = rows_ + __reduce_add_sync(kAllLanes, earlier ? total.x : 0) + through.x - tokens;
+    first_block_ = blocks_ + __reduce_add_sync(kAllLanes, earlier ? total.y : 0) + through.y - own_blocks_;
+    rows_ += __reduce_add_sync(kAllLanes, total.x);
+    blocks_ += __reduce_add_sync(kAllLanes, total.y);
+    return first_row;
   }
-#pragma unroll
-  for (int i = 0; i < kExpertsPerThread; ++i) {
-    const int parts = blocks_for(counts[i]);
-    for (int part = 0; part < parts && block < bank.max_blocks; ++part) {
-      const TokenRange range = parts == 1 ? TokenRange{0, counts[i]} : split_tokens(counts[i], parts, part);
-      bank.blocks[block++] = {.expert = static_cast<std::int16_t>(own_expert(i)),
-                              .tokens = static_cast<std::int16_t>(range.count),
-                              .expert_tokens = counts[i],
-                              .row = starts[i] + range.first,
-                              .progress = 0};
+
+  // Of the expert just added. Only overlapping groups, the caller's mistake, make more blocks than there is room for.
+  MOEFUSE_DEVICE void write_blocks(int expert, TokenRange rows) const {
+#pragma unroll 1
+    for (int part = 0; part < std::min(own_blocks_, bank_.max_blocks - first_block_); ++part) {
+      const TokenRange range =
+          own_blocks_ == 1 ? TokenRange{0, rows.count} : split_tokens(rows.count, own_blocks_, part);
+      bank_.blocks[first_block_ + part] = {.expert = static_cast<std::int16_t>(expert),
+                                           .tokens = static_cast<std::int16_t>(range.count),
+                                           .expert_tokens = rows.count,
+                                           .row = rows.first + range.first,
+                                           .progress = 0};
     }
   }
+
+  // By the last thread, which is the least likely to have an expert or a term.
+  MOEFUSE_DEVICE void write_queue() const {
+    if (thread_index() != kThreads - 1) return;
+    *bank_.queue = {.schedule = Schedule(bank_.rules, std::min(blocks_, bank_.max_blocks), rows_, active_experts_),
+                    .next_ticket = 0};
+  }
+
+  [[nodiscard]] MOEFUSE_DEVICE int rows() const { return rows_; }
+
+ private:
+  const BankPlan& bank_;
+  int rows_ = 0;
+  int blocks_ = 0;
+  int active_experts_ = 0;
+  int first_block_ = 0;
+  int own_blocks_ = 0;
+};
+
+// An expert's terms in all slices, and in those before this one.
+MOEFUSE_DEVICE int2 sum_slices(const PlanParams& params, int counter) {
+  int2 sums{};
+#pragma unroll 16
+  for (int slice = 0; slice < params.slices; ++slice) {
+    const int count = __ldcg(params.slice_counts + (slice * params.counters) + counter);
+    sums = {sums.x + count, sums.y + (slice < static_cast<int>(blockIdx.x) ? count : 0)};
+  }
+  return sums;
 }
 
 // Turns a bank's counters into the rows where this slice's terms go. Returns the row after the bank's last.
 MOEFUSE_DEVICE int place_bank(const PlanParams& params, const BankPlan& bank, int first_row, int* counters) {
-  ExpertValues counts = {};
-  ExpertValues in_earlier_slices = {};
-#pragma unroll
-  for (int i = 0; i < kExpertsPerThread; ++i) {
-    if (own_expert(i) < bank.experts) counts[i] = counters[bank.first_counter + own_expert(i)];
-    if (own_expert(i) < bank.experts && params.slices > 1) {
-      in_earlier_slices[i] = counters[params.counters + bank.first_counter + own_expert(i)];
-    }
+  QueueBuilder queue(bank);
+#pragma unroll 1
+  for (int expert = thread_index(); expert - thread_index() < bank.experts; expert += kThreads) {
+    const int counter = bank.first_counter + expert;
+    int2 terms{};
+    if (expert < bank.experts) terms = params.slices == 1 ? int2{counters[counter], 0} : sum_slices(params, counter);
+    const int row = first_row + queue.add(terms.x);
+    if (expert < bank.experts) counters[counter] = row + terms.y;
+    if (blockIdx.x == 0) queue.write_blocks(expert, {.first = row - bank.first_row, .count = terms.x});
   }
-  CountPair total{};
-  int row = first_row + scan_rows(counts, total);
-  ExpertValues starts;
-#pragma unroll
-  for (int i = 0; i < kExpertsPerThread; ++i) {
-    if (own_expert(i) < bank.experts) counters[bank.first_counter + own_expert(i)] = row + in_earlier_slices[i];
-    starts[i] = row - bank.first_row;
-    row += counts[i];
-  }
-  if (blockIdx.x == 0) start_queue(bank, starts, counts, total);
-  return first_row + total.first;
+  if (blockIdx.x == 0) queue.write_queue();
+  return first_row + queue.rows();
 }
 
-// Fills the counters with each expert's total, and those after them with its count in the slices before this one.
-MOEFUSE_DEVICE void sum_slices(const PlanParams& params, int* counters) {
-  for (int counter = static_cast<int>(threadIdx.x); counter < params.counters; counter += kThreads) {
-    int total = 0;
-    int earlier = 0;
-#pragma unroll 16
-    for (int slice = 0; slice < params.slices; ++slice) {
-      const int count = __ldcg(params.slice_counts + (slice * params.counters) + counter);
-      total += count;
-      earlier += slice < static_cast<int>(blockIdx.x) ? count : 0;
-    }
-    counters[counter] = total;
-    counters[params.counters + counter] = earlier;
-  }
-  __syncthreads();
-}
-
-MOEFUSE_DEVICE void place_terms(const PlanParams& params, int* next_rows) {
-  for_each_term(params, [&](int term, int token, Destination to, float weight) {
-    if (to.bank < 0) {
+MOEFUSE_DEVICE void place_terms(const PlanParams& params, const OwnTerms& terms, int* next_rows) {
+  terms.for_each([&](int term, const Route& route) {
+    if (route.bank < 0) {
       params.terms[term] = {.row = -1, .weight = 0};
       return;
     }
-    const BankPlan& bank = params.banks[to.bank];
-    const bool shared = to.bank >= params.routed_banks;
-    if (shared) weight = bank.shared_weights == nullptr ? 1 : bank.shared_weights[token];
-    const int row = atomicAdd(next_rows + to.counter, 1);
-    const bool on_input = bank.weights_on_input;
-    params.row_tokens[row] = token;
-    if (on_input) params.row_weights[row] = weight;
-    params.terms[term] = {.row = row, .weight = (on_input ? 1 : weight) * (shared ? 1 : params.scale)};
+    const int row = atomicAdd(next_rows + route.counter, 1);
+    const bool on_input = params.banks[route.bank].weights_on_input;
+    const float scale = route.bank < params.routed_banks ? params.scale : 1;
+    params.row_tokens[row] = route.token;
+    if (on_input) params.row_weights[row] = route.weight;
+    params.terms[term] = {.row = row, .weight = on_input ? scale : scale * route.weight};
   });
 }
 
@@ -205,49 +201,43 @@ __global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__
   extern __shared__ int counters[];
   clear_counters(counters, params.counters);
   join_stream();
-  count_terms(params, counters);
-  for (int i = static_cast<int>(threadIdx.x); i < params.counters; i += kThreads) {
+  count_terms(OwnTerms(params), counters);
+  for (int i = thread_index(); i < params.counters; i += kThreads) {
     params.slice_counts[(blockIdx.x * params.counters) + i] = counters[i];
   }
 }
 
 __global__ void __launch_bounds__(kThreads, 2) plan_kernel(const __grid_constant__ PlanParams params) {
   extern __shared__ int counters[];
-  const int input_block = static_cast<int>(blockIdx.x) - params.slices;
-  if (input_block >= 0) {
-    const int rows = input_rows_per_block(params.inputs.jobs[0].cols, kThreads);
-    const int first = input_block * rows;
+  if (const int block = static_cast<int>(blockIdx.x) - params.slices; block >= 0) {
+    const int first = block * params.input_rows;
     join_stream();
+#pragma unroll 1
     for (int job = 0; job < params.inputs.count; ++job) {
-      run_input_job(params.inputs.jobs[job], {.first = first, .count = std::min(rows, params.tokens - first)});
+      run_input_job(params.inputs.jobs[job],
+                    {.first = first, .count = std::min(params.input_rows, params.tokens - first)});
     }
     return;
   }
 
   clear_counters(counters, params.counters);
-  TRACE(Tracer tr(params.banks[0].work.tune.trace, 132, 0, threadIdx.x == 511 && blockIdx.x == 0); tr(10);)
   join_stream();
-  TRACE(tr(11);)
-  if (params.slices == 1) {
-    count_terms(params, counters);
-  } else {
-    sum_slices(params, counters);
-  }
-  TRACE(tr(12);)
+  const OwnTerms terms(params);
+  if (params.slices == 1) count_terms(terms, counters);
   int row = 0;
+#pragma unroll 1
   for (int bank = 0; bank < params.bank_count; ++bank) {
     row = place_bank(params, params.banks[bank], std::max(row, params.banks[bank].first_row), counters);
   }
   __syncthreads();
-  TRACE(tr(13);)
-  place_terms(params, counters);
-  TRACE(tr(14);)
+  place_terms(params, terms, counters);
 }
 
 MOEFUSE_DEVICE TokenRange group_of(const GroupedPlanParams& params, int expert) {
   const bool padded = params.starts == nullptr;
   const int first = padded ? expert * params.capacity : std::clamp(params.starts[expert], 0, params.rows);
-  return {.first = first, .count = std::clamp(params.counts[expert], 0, padded ? params.capacity : params.rows - first)};
+  return {.first = first,
+          .count = std::clamp(params.counts[expert], 0, padded ? params.capacity : params.rows - first)};
 }
 
 // Block 0 makes the blocks. The others, gridDim.y to an expert, run the input job on live rows only.
@@ -256,49 +246,49 @@ __global__ void __launch_bounds__(kThreads, 2) grouped_plan_kernel(const __grid_
   if (blockIdx.x > 0) {
     const int expert = static_cast<int>(blockIdx.x) - 1;
     const TokenRange group = group_of(params, expert);
-    const int rows = input_rows_per_block(params.input.cols, kThreads);
-    for (int first = static_cast<int>(blockIdx.y) * rows; first < group.count; first += static_cast<int>(gridDim.y) * rows) {
+    const int rows = params.input_rows;
+    for (int first = static_cast<int>(blockIdx.y) * rows; first < group.count;
+         first += static_cast<int>(gridDim.y) * rows) {
       run_input_job(params.input, {.first = group.first + first, .count = std::min(rows, group.count - first)}, expert);
     }
   } else if (blockIdx.y == 0) {
-    ExpertValues starts = {};
-    ExpertValues counts = {};
-#pragma unroll
-    for (int i = 0; i < kExpertsPerThread; ++i) {
-      if (own_expert(i) >= params.bank.experts) break;
-      const TokenRange group = group_of(params, own_expert(i));
-      starts[i] = group.first;
-      counts[i] = group.count;
+    QueueBuilder queue(params.bank);
+    for (int expert = thread_index(); expert - thread_index() < params.bank.experts; expert += kThreads) {
+      const TokenRange group = expert < params.bank.experts ? group_of(params, expert) : TokenRange{};
+      queue.add(group.count);
+      queue.write_blocks(expert, group);
     }
-    CountPair total{};
-    scan_rows(counts, total);
-    start_queue(params.bank, starts, counts, total);
+    queue.write_queue();
   }
 }
 
 }  // namespace
 
-int sort_slices(int terms) {
-  constexpr int kOnePass = kTermsInFlight * kThreads;
-  return terms <= 2 * kOnePass ? 1 : std::min(ceil_div(terms, kOnePass), kMaxSlices);
-}
+// A second term a thread costs less than the count kernel.
+int sort_slices(int terms) { return terms <= 2 * kThreads ? 1 : std::min(ceil_div(terms, kThreads), kMaxSlices); }
 
-void launch_plan(const PlanParams& params, Stream stream) {
+void launch_plan(PlanParams params, Stream stream) {
+  // Exact for the fewer than 2^25 terms of a call.
+  params.per_token_reciprocal = ((1U << 31) / params.terms_per_token()) + 1;
   Grid grid{.blocks = static_cast<unsigned>(params.slices),
             .threads = kThreads,
-            .shared_bytes = sizeof(int) * params.counters * (params.slices > 1 ? 2 : 1),
+            .shared_bytes = sizeof(int) * params.counters,
             .dependent = true};
   if (params.slices > 1) launch(count_kernel, grid, stream, params);
   if (params.inputs.count > 0) {
-    grid.blocks.x += ceil_div(params.tokens, input_rows_per_block(params.inputs.jobs[0].cols, kThreads));
+    params.input_rows = input_rows_per_block(params.inputs.jobs[0].cols, params.tokens);
+    grid.blocks.x += ceil_div(params.tokens, params.input_rows);
   }
   launch(plan_kernel, grid, stream, params);
 }
 
-void launch_grouped_plan(const GroupedPlanParams& params, Stream stream) {
+void launch_grouped_plan(GroupedPlanParams params, Stream stream) {
   constexpr int kInputBlocks = 256;
-  const int experts = params.bank.experts;
-  const dim3 blocks = params.input.out == nullptr ? dim3(1) : dim3(1 + experts, ceil_div(kInputBlocks, experts));
+  dim3 blocks;
+  if (params.input.out != nullptr) {
+    params.input_rows = input_rows_per_block(params.input.cols, params.rows);
+    blocks = dim3(1 + params.bank.experts, ceil_div(kInputBlocks, params.bank.experts));
+  }
   launch(grouped_plan_kernel, {.blocks = blocks, .threads = kThreads, .dependent = true}, stream, params);
 }
 

@@ -19,10 +19,37 @@ MOEFUSE_DEVICE std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-MOEFUSE_DEVICE int lane_index() { return static_cast<int>(threadIdx.x) % kWarpThreads; }
+// Read afresh each time. The compiler would otherwise compute all that follows from it once, at the kernel's start,
+// and hold it in registers that the main loop needs.
+MOEFUSE_DEVICE int thread_index() {
+  int index = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0);
+  return index;
+}
+MOEFUSE_DEVICE int lane_index() { return thread_index() % kWarpThreads; }
 
 // Tells the compiler that all lanes agree, so that what follows from the value stays in uniform registers.
-MOEFUSE_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+template <class Int>
+MOEFUSE_DEVICE auto warp_uniform(Int value) {
+  return __shfl_sync(kAllLanes, +value, 0);
+}
+
+// Keeps the compiler from moving a register's reads and writes across the fences and waits around it.
+MOEFUSE_DEVICE void pin(std::uint32_t& value) { asm volatile("" : "+r"(value)); }
+MOEFUSE_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)); }
+MOEFUSE_DEVICE void pin(const uint4*& pointer) { asm volatile("" : "+l"(pointer)); }
+template <int kCount, class T>
+MOEFUSE_DEVICE void pin_first(T* values) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) pin(values[i]);
+}
+
+// Returns `value`, hiding from the compiler what it knows about it.
+MOEFUSE_DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 // True in one lane. Unlike a test of the lane's index, it lets ptxas run the branch on the uniform datapath.
 MOEFUSE_DEVICE bool elect_one() {
@@ -31,21 +58,6 @@ MOEFUSE_DEVICE bool elect_one() {
   return elected != 0;
 }
 
-#ifdef TRACING
-struct Tracer {
-  unsigned long long* at;
-  MOEFUSE_DEVICE Tracer(unsigned long long* trace, int cta, int role, bool on) : at(trace && on ? trace + (cta * 4 + role) * 1024 : nullptr) {}
-  MOEFUSE_DEVICE void operator()(int id, int value = 0) {
-    if (at == nullptr || (reinterpret_cast<unsigned long long>(at) & 8191) == 8176) return;
-    unsigned t; asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)::"memory");
-    *reinterpret_cast<uint4*>(at) = {t, static_cast<unsigned>(clock()), static_cast<unsigned>(id), static_cast<unsigned>(value)};
-    at += 2;
-  }
-};
-#define TRACE(...) __VA_ARGS__
-#else
-#define TRACE(...)
-#endif
 class Barrier {
  public:
   MOEFUSE_DEVICE void init(int arrivals) { ptx::mbarrier_init(&state_, arrivals); }
@@ -61,7 +73,6 @@ class Barrier {
   }
   // Arrives once this thread's earlier copy_async calls have landed.
   MOEFUSE_DEVICE void arrive_after_copies() { ptx::cp_async_mbarrier_arrive_noinc(&state_); }
-  TRACE(MOEFUSE_DEVICE bool test(std::uint32_t parity) { return ptx::mbarrier_test_wait_parity(&state_, parity); })
   MOEFUSE_DEVICE void wait(std::uint32_t parity) {
     while (!ptx::mbarrier_try_wait_parity(&state_, parity)) {
     }
@@ -95,14 +106,14 @@ MOEFUSE_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& do
       : "memory");
 }
 
-// Copies 16 or 4 bytes to shared memory, or writes that many zeros without reading.
-template <int kBytes>
-MOEFUSE_DEVICE void copy_async(std::uint32_t to, const void* from, bool read) {
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(read ? 16 : 0));
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(read ? 4 : 0));
-  }
+// If `wanted`: copies 16 bytes to shared memory, or with `read` false writes zeros without reading.
+MOEFUSE_DEVICE void copy_async_if(bool wanted, std::uint32_t to, const uint4* from, bool read) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3; }" ::"r"(int{wanted}),
+      "r"(to), "l"(from), "r"(read ? 16 : 0));
+}
+MOEFUSE_DEVICE void copy_async(std::uint32_t to, const float* from, bool read) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(read ? 4 : 0));
 }
 
 // A predicated store to global memory. Given an `if`, the compiler would branch around the value's whole computation,

@@ -4,6 +4,7 @@
 
 #include <cuda_fp8.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "cuda/experts/pairs.cuh"
@@ -12,38 +13,34 @@
 
 namespace moefuse::cuda {
 
-// Whole warps that work on the same rows, and the barrier that they may meet at.
+// A power of two of threads, in whole warps, that work on the same rows.
+template <int kCount, int kLongestRow>
 struct Team {
+  static constexpr int kThreads = kCount;
+  static constexpr int kMaxCols = kLongestRow;
   int thread;
-  int threads;
-  int barrier;
+  int barrier;     // for sync_threads
+  float* scratch;  // in shared memory, one per warp
 };
 
-// What one thread rounds at a time: an NVFP4 group, half an MXFP8 group, or an eighth of an FP8 group.
+// What one thread rounds at a time: an NVFP4 group, or half an MXFP8 group.
 struct Chunk {
   static constexpr int kValues = 16;
   uint4 halves[2];
 
-  // Past the row's end it holds zeros. The loads skip L1, since other multiprocessors have just written these rows.
-  static MOEFUSE_DEVICE Chunk load(const QuantizeJob& job, int row, int index, bool exists) {
-    const auto* from = reinterpret_cast<const uint4*>(job.in + (row * job.in_stride)) + (2 * index);
-    const int left = exists ? job.cols - (kValues * index) : 0;
-    return {{left > 0 ? __ldcg(from) : uint4{}, left > 8 ? __ldcg(from + 1) : uint4{}}};
+  // Past `cols` it holds zeros.
+  static MOEFUSE_DEVICE Chunk load(const std::byte* row, int cols, int index) {
+    const auto* from = reinterpret_cast<const uint4*>(row) + (2 * index);
+    const int left = cols - (kValues * index);
+    return {{left > 0 ? __ldca(from) : uint4{}, left > 8 ? __ldca(from + 1) : uint4{}}};
   }
 
-  // Over kLanes neighbouring threads' chunks, leaving NaN out.
-  template <int kLanes>
-  [[nodiscard]] MOEFUSE_DEVICE float amax() const {
+  // Leaves NaN out.
+  [[nodiscard]] MOEFUSE_DEVICE __nv_bfloat162 raise(__nv_bfloat162 top) const {
     const auto* pairs = reinterpret_cast<const __nv_bfloat162*>(halves);
-    __nv_bfloat162 top = __habs2(pairs[0]);
 #pragma unroll
-    for (int i = 1; i < kValues / 2; ++i) top = __hmax2(top, __habs2(pairs[i]));
-    float result = fmaxf(fmaxf(__low2float(top), __high2float(top)), 0);
-#pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      result = fmaxf(result, __shfl_xor_sync(kAllLanes, result, distance));
-    }
-    return result;
+    for (int i = 0; i < kValues / 2; ++i) top = __hmax2(top, __habs2(pairs[i]));
+    return top;
   }
 
   template <class Function>
@@ -59,82 +56,124 @@ MOEFUSE_DEVICE std::uint32_t pack_e4m3(const float* values) {
   return __nv_fp8x4_e4m3(float4{values[0], values[1], values[2], values[3]}).__x;
 }
 
-// `position` counts chunks from the start of the job's output, whose rows have no gaps.
-MOEFUSE_DEVICE void store_bf16_chunk(const QuantizeJob& job, std::int64_t position, const float* values) {
-  auto* to = reinterpret_cast<uint4*>(job.out) + (2 * position);
+MOEFUSE_DEVICE float larger_half(__nv_bfloat162 pair) { return fmaxf(__low2float(pair), __high2float(pair)); }
+
+// Chunk `index` of an output row of kBytes a value.
+template <int kBytes>
+MOEFUSE_DEVICE uint4* output_chunk(const QuantizeJob& job, int row, int index) {
+  const std::int64_t first = std::int64_t{row} * round_up(job.cols, kQuantizedRowStep) / Chunk::kValues;
+  return reinterpret_cast<uint4*>(job.out) + (kBytes * (first + index));
+}
+
+MOEFUSE_DEVICE void store_bf16_chunk(const QuantizeJob& job, int row, int index, const float* values) {
+  uint4* to = output_chunk<2>(job, row, index);
   to[0] = pack_eight<DType::kBF16>(values);
   to[1] = pack_eight<DType::kBF16>(values + 8);
 }
 
-template <Precision kPrecision>
-MOEFUSE_DEVICE void round_chunk(const QuantizeJob& job, const Chunk& chunk, int row, std::int64_t position,
-                                bool exists) {
-  float values[Chunk::kValues];
-  if constexpr (kPrecision == Precision::kFP8) {
-    constexpr int kLanes = kFp8Group / Chunk::kValues;
-    const float scale = formats::fp8_activation_scale(chunk.amax<kLanes>(), job.power_of_two_scales);
-    const float inverse = __frcp_rn(scale);
-    chunk.map(values, [&](float x) { return x * inverse; });
-    if (!exists) return;
-    reinterpret_cast<uint4*>(job.out)[position] = {pack_e4m3(values), pack_e4m3(values + 4), pack_e4m3(values + 8),
-                                                   pack_e4m3(values + 12)};
-    if (lane_index() % kLanes == 0) job.scales[position / kLanes] = scale;
-  } else if constexpr (kPrecision == Precision::kMXFP8) {
-    const float scale = formats::mxfp8_activation_scale(chunk.amax<2>());
-    chunk.map(values, [&](float x) { return formats::mxfp8_operand(x, scale); });
-    if (exists) store_bf16_chunk(job, position, values);
-  } else {
-    if (!exists) return;
-    const float row_scale = __ldcg(job.scales + row);
-    const float scale = formats::nvfp4_group_scale(chunk.amax<1>(), row_scale);
-    chunk.map(values, [&](float x) { return formats::nvfp4_operand(x, scale, row_scale); });
-    store_bf16_chunk(job, position, values);
-  }
-}
-
-// Gives each row the calibrated scale or, if that is 0, one from its own largest value.
-MOEFUSE_DEVICE void write_nvfp4_row_scales(const QuantizeJob& job, TokenRange rows, float calibrated, Team team) {
-  const int chunks = calibrated == 0 ? ceil_div(job.cols, Chunk::kValues) : 0;
-  for (int i = team.thread / kWarpThreads; i < rows.count; i += team.threads / kWarpThreads) {
-    float amax = 0;
-#pragma unroll 4
-    for (int index = lane_index(); index < chunks; index += kWarpThreads) {
-      amax = fmaxf(amax, Chunk::load(job, rows.first + i, index, true).amax<1>());
+// A power of two of neighbouring threads share a row, and hold all of it in their registers while they agree on its
+// scale. Few rows are spread thinly, to finish soon; many are packed densely, to have many loads in flight.
+template <Precision kPrecision, class Team>
+class RowQuantizer {
+ public:
+  // `nvfp4_scale` is the calibrated one, or 0.
+  static MOEFUSE_DEVICE void run(const QuantizeJob& job, TokenRange rows, float nvfp4_scale, Team team) {
+    const int chunks = ceil_div(job.cols, Chunk::kValues);
+    const int spread = std::min(log2_ceil(chunks), log2_ceil(Team::kThreads) - log2_ceil(rows.count));
+    const int shift = std::max({log2_ceil(ceil_div(chunks, kHeld)), spread, 1});
+    for (int first = 0; first < rows.count; first += Team::kThreads >> shift) {
+      const int own = first + (team.thread >> shift);
+      RowQuantizer(job, team, 1 << shift, rows.first + own, own < rows.count).round_row(nvfp4_scale);
     }
-    amax = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(amax)));
-    if (lane_index() == 0) job.scales[rows.first + i] = calibrated == 0 ? formats::nvfp4_row_scale(amax) : calibrated;
   }
-  sync_threads(team.barrier, team.threads);
-}
 
-// Each thread has kInFlight chunks on their way from memory at once.
-template <Precision kPrecision, int kInFlight>
-MOEFUSE_DEVICE void quantize_rows(const QuantizeJob& job, TokenRange rows, float nvfp4_scale, Team team) {
-  if constexpr (kPrecision == Precision::kNVFP4) write_nvfp4_row_scales(job, rows, nvfp4_scale, team);
+ private:
+  static constexpr int kHeld = ceil_div(Team::kMaxCols, Team::kThreads* Chunk::kValues);
 
-  const auto per_row = static_cast<std::uint32_t>(round_up(job.cols, kFp8Group) / Chunk::kValues);
-  const std::uint32_t total = rows.count * per_row;
-  const std::int64_t first_position = std::int64_t{rows.first} * per_row;
-  // Exact division by per_row <= 2^11 + 8, for the fewer than 2^20 chunks that callers pass.
-  const std::uint32_t reciprocal = (~0U / per_row) + 1;
-  const std::uint32_t lane = lane_index();
-  for (std::uint32_t first = team.thread; first - lane < total; first += kInFlight * team.threads) {
-    Chunk chunks[kInFlight];
+  static MOEFUSE_DEVICE int log2_ceil(int value) { return 32 - __clz(value - 1); }
+
+  MOEFUSE_DEVICE RowQuantizer(const QuantizeJob& job, Team team, int lanes, int row, bool exists)
+      : job_(job),
+        team_(team),
+        lanes_(lanes),
+        lane_(team.thread & (lanes - 1)),
+        row_(row),
+        cols_(exists ? job.cols : 0),
+        in_(job.in + (row * job.in_stride)) {}
+
+  [[nodiscard]] MOEFUSE_DEVICE bool any_lane_holds(int i) const { return i * lanes_ * Chunk::kValues < job_.cols; }
+  [[nodiscard]] MOEFUSE_DEVICE int index(int i) const { return lane_ + (i * lanes_); }
+  [[nodiscard]] MOEFUSE_DEVICE bool holds(int i) const { return index(i) * Chunk::kValues < cols_; }
+
+  MOEFUSE_DEVICE void round_row(float nvfp4_scale) const {
+    Chunk chunks[kHeld];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const std::uint32_t index = first + (i * team.threads);
-      const std::uint32_t row = __umulhi(index, reciprocal);
-      chunks[i] = Chunk::load(job, rows.first + static_cast<int>(row), static_cast<int>(index - (row * per_row)),
-                              index < total);
-    }
+    for (int i = 0; i < kHeld; ++i) chunks[i] = Chunk::load(in_, cols_, index(i));
+    __nv_bfloat162 top = {};
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const std::uint32_t index = first + (i * team.threads);
-      if (index - lane >= total) break;
-      round_chunk<kPrecision>(job, chunks[i], rows.first + static_cast<int>(__umulhi(index, reciprocal)),
-                              first_position + index, index < total);
+    for (int i = 0; i < kHeld && any_lane_holds(i); ++i) top = chunks[i].raise(top);
+    const float amax = row_max(larger_half(top));
+
+    float scale = 1;
+    if (kPrecision == Precision::kFP8) scale = formats::fp8_activation_scale(amax, job_.power_of_two_scales);
+    if (kPrecision == Precision::kNVFP4) scale = nvfp4_scale == 0 ? formats::nvfp4_row_scale(amax) : nvfp4_scale;
+    if (lane_ == 0 && cols_ > 0) job_.scales[row_] = scale;
+    if constexpr (kPrecision == Precision::kFP8) {
+      write_fp8(chunks, __frcp_rn(scale));
+    } else {
+      write_groups(scale);
     }
   }
-}
+
+  [[nodiscard]] MOEFUSE_DEVICE float row_max(float own) const {
+#pragma unroll
+    for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+      if (distance < lanes_) own = fmaxf(own, __shfl_xor_sync(kAllLanes, own, distance));
+    }
+    if (lanes_ <= kWarpThreads) return own;
+    team_.scratch[team_.thread / kWarpThreads] = own;
+    sync_threads(team_.barrier, Team::kThreads);
+    own = team_.scratch[((team_.thread - lane_) / kWarpThreads) + (lane_index() & ((lanes_ / kWarpThreads) - 1))];
+    sync_threads(team_.barrier, Team::kThreads);  // before the next row's maxima overwrite these
+    return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(own)));
+  }
+
+  MOEFUSE_DEVICE void write_fp8(const Chunk (&chunks)[kHeld], float inverse) const {
+    uint4* out = output_chunk<1>(job_, row_, 0);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (!holds(i)) break;
+      float values[Chunk::kValues];
+      chunks[i].map(values, [&](float x) { return x * inverse; });
+      out[index(i)] = {pack_e4m3(values), pack_e4m3(values + 4), pack_e4m3(values + 8), pack_e4m3(values + 12)};
+    }
+  }
+
+  // This code is too long to unroll, so it reads the chunks again, from L1.
+  MOEFUSE_DEVICE void write_groups(float row_scale) const {
+#pragma unroll 1
+    for (int i = 0; any_lane_holds(i); ++i) {
+      const Chunk chunk = Chunk::load(in_, cols_, index(i));
+      const float amax = larger_half(chunk.raise({}));
+      float values[Chunk::kValues];
+      if constexpr (kPrecision == Precision::kMXFP8) {
+        const float scale = formats::mxfp8_activation_scale(fmaxf(amax, __shfl_xor_sync(kAllLanes, amax, 1)));
+        chunk.map(values, [&](float x) { return formats::mxfp8_operand(x, scale); });
+      } else {
+        const float scale = formats::nvfp4_group_scale(amax, row_scale);
+        chunk.map(values, [&](float x) { return formats::nvfp4_operand(x, scale, row_scale); });
+      }
+      if (holds(i)) store_bf16_chunk(job_, row_, index(i), values);
+    }
+  }
+
+  const QuantizeJob& job_;
+  Team team_;
+  int lanes_;
+  int lane_;
+  int row_;
+  int cols_;  // 0 for a thread with no row
+  const std::byte* in_;
+};
 
 }  // namespace moefuse::cuda

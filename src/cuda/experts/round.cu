@@ -7,7 +7,7 @@
 namespace moefuse::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = kInputThreads;
 
 struct RoundParams {
   InputJob job;
@@ -21,9 +21,10 @@ __global__ void __launch_bounds__(kThreads) round_kernel(const __grid_constant__
   __syncthreads();
   const bool fp8 = job.precision == Precision::kFP8;
   for (int col = static_cast<int>(threadIdx.x); col < job.cols; col += kThreads) {
-    const std::int64_t position = (row * round_up(job.cols, kFp8Group)) + col;
-    const float scale = fp8 ? job.scales[position / kFp8Group] : job.precision == Precision::kNVFP4 ? job.scales[row] : 1;
-    params.out[(row * job.cols) + col] = formats::load_float(job.out, fp8 ? DType::kE4M3 : DType::kBF16, position) * scale;
+    const std::int64_t position = (row * round_up(job.cols, kQuantizedRowStep)) + col;
+    const float scale = job.precision == Precision::kMXFP8 ? 1 : job.scales[row];
+    params.out[(row * job.cols) + col] =
+        formats::load_float(job.out, fp8 ? DType::kE4M3 : DType::kBF16, position) * scale;
   }
 }
 

@@ -9,7 +9,6 @@
 #include <cstdint>
 
 #include "cuda/experts/layout.hpp"
-#include "cuda/experts/tuning.hpp"
 
 namespace moefuse::cuda {
 
@@ -23,6 +22,8 @@ MOEFUSE_HD constexpr int max_tokens_for(int tile_strips) { return 16 * tile_stri
 
 // What a bank's schedule depends on besides the routing.
 struct Workload {
+  int experts;
+  int rows;       // at most
   int strips[2];  // by Projection
   int units[2];
   int unit_bytes;
@@ -30,20 +31,84 @@ struct Workload {
   int quantized_cols;  // of the intermediate; 0 when the precision leaves it as it is
   int workers;
   int min_tile_strips;  // 2 keeps the order of every sum fixed: only a one-strip tile adds partial sums
-  Tuning tune;
 };
-
-// The most tokens in a block. Narrow blocks decode the same weights again, so they serve only to occupy idle workers.
-MOEFUSE_HD int block_capacity(const Workload& work, int rows, int active_experts) {
-  const int tiles = ceil_div(work.strips[kGateUp], kTileStrips);
-  if (2 * active_experts * tiles > work.workers) return work.max_width;
-  const int blocks_wanted = work.workers / tiles;
-  const int width = round_up(ceil_div(rows, blocks_wanted), kWidthStep);
-  return std::clamp(width, max_tokens_for(2), work.max_width);
-}
 
 // No routing makes more blocks than this.
 constexpr int max_blocks(int experts, int rows) { return std::min(experts, rows) + (rows / max_tokens_for(2)); }
+
+// How a block's matrix is cut into items.
+struct Cut {
+  int span = 0;  // strips per item
+  int items = 0;
+};
+
+// Every choice that can be made before the routing is known. The host makes them, divisions and all, because the rest
+// is on the critical path of a one-token call.
+struct ScheduleRules {
+  struct GateUp {
+    Cut cut;
+    int least_blocks = 0;  // that call for this cut
+    int lag_blocks = 0;    // how far the next phase stays behind
+  };
+
+  int block_capacity = 0;  // in tokens
+  GateUp gate_up[3];       // from full tiles to the thinnest
+  Cut down;
+  Cut tail;  // for the down projection of the last blocks
+  int tail_blocks = 0;
+  int quantized_cols = 0;
+
+  ScheduleRules() = default;
+
+  explicit ScheduleRules(const Workload& work)
+      : block_capacity(capacity_for(work)), quantized_cols(work.quantized_cols) {
+    size_gate_up_items(work);
+    size_down_items(work);
+  }
+
+ private:
+  static Cut cut(int strips, int span) { return {.span = span, .items = ceil_div(strips, span)}; }
+
+  // Narrow blocks decode the same weights again, so they serve only to occupy workers that too few experts leave idle.
+  static int capacity_for(const Workload& work) {
+    const int tiles = ceil_div(work.strips[kGateUp], kTileStrips);
+    if (2 * work.experts * tiles > work.workers) return work.max_width;
+    const int width = round_up(ceil_div(work.rows, work.workers / tiles), kWidthStep);
+    return std::clamp(width, max_tokens_for(2), work.max_width);
+  }
+
+  // A tile that splits K four ways needs four units.
+  static int thinnest(const Workload& work, Projection matrix) {
+    const int ways = std::min(work.units[matrix], kTileStrips);
+    return std::max(work.min_tile_strips, ceil_div(kTileStrips, ways));
+  }
+
+  // Full tiles load the fewest tokens per weight; thin ones are for when full ones would make too few waves.
+  void size_gate_up_items(const Workload& work) {
+    constexpr int kWaves = 3;
+    const int strips = work.strips[kGateUp];
+    const int lag_items = 5 * work.workers / 2;  // those in hand, and a margin for tiles of unequal width
+    for (int span = kTileStrips; GateUp& choice : gate_up) {
+      choice.cut = cut(strips, span);
+      choice.least_blocks = span > thinnest(work, kGateUp) ? ceil_div(kWaves * work.workers * span, strips) : 0;
+      choice.lag_blocks = ceil_div(lag_items, choice.cut.items);
+      span = std::max(1, span / 2);
+    }
+  }
+
+  // With a short K, an item holds several tiles to pay for its ticket. The last blocks are cut finer, so that all
+  // workers finish together.
+  void size_down_items(const Workload& work) {
+    constexpr int kItemBytes = 192 << 10;
+    constexpr int kTailItemBytes = 32 << 10;
+    const int strip_bytes = work.units[kDown] * work.unit_bytes;
+    down = cut(work.strips[kDown], kTileStrips * std::clamp(kItemBytes / (kTileStrips * strip_bytes), 1, 4));
+    int span = thinnest(work, kDown);
+    while (span < kTileStrips && span * strip_bytes < kTailItemBytes) span *= 2;
+    tail = cut(work.strips[kDown], span);
+    tail_blocks = ceil_div(3 * work.workers, 2 * down.items);  // a wave and a half of whole items
+  }
+};
 
 struct TokenRange {
   int first;
@@ -90,32 +155,33 @@ MOEFUSE_HD StripRange strips_of(const Item& item, int matrix_strips, int tokens,
 // Blocks are taken in bands. Round r holds the gate/up items of band r, then the quantize and down items of earlier
 // bands, far enough behind that their inputs are ready, and near enough that those are still in L2. Mixing the phases
 // also spreads the down projection's stores under the gate/up's arithmetic.
-class Schedule {
+class alignas(16) Schedule {
  public:
   Schedule() = default;
 
-  MOEFUSE_HD Schedule(const Workload& work, int blocks, int rows, int active_experts) : blocks_(blocks) {
-    if (blocks == 0) return;
+  MOEFUSE_HD Schedule(const ScheduleRules& rules, int blocks, int rows, int active_experts)
+      : blocks_(blocks), down_(rules.down), tail_(rules.tail), weights_reused_(4 * blocks > 5 * active_experts) {
     // An expert's blocks share a band, and so read its weights at the same time.
-    weights_reused_ = 4 * blocks > 5 * active_experts;
-    while (weights_reused_ && band_shift_ < 3 && active_experts << band_shift_ < blocks) ++band_shift_;
+    if (weights_reused_) band_shift_ = blocks > 4 * active_experts ? 3 : blocks > 2 * active_experts ? 2 : 1;
     bands_ = bands_of(blocks);
+    tail_band_ = std::max(0, bands_ - bands_of(rules.tail_blocks));
 
-    size_gate_up_items(work);
-    size_down_items(work);
-    if (work.quantized_cols > 0) {
-      constexpr int kValuesPerItem = 1 << 16;
-      quantize_items_ = std::min(ceil_div(ceil_div(rows, blocks) * work.quantized_cols, int{kValuesPerItem}), 8);
+    const auto& [full, half, thinnest] = rules.gate_up;
+    const ScheduleRules::GateUp choice = blocks >= full.least_blocks   ? full
+                                         : blocks >= half.least_blocks ? half
+                                                                       : thinnest;
+    gate_up_ = choice.cut;
+    quantize_lag_ = down_lag_ = std::min(bands_of(choice.lag_blocks), bands_);
+    if (rules.quantized_cols > 0) {
+      // About 2^16 values an item.
+      const std::int64_t size = std::int64_t{rows} * rules.quantized_cols >> 16;
+      quantize_items_ = size > 4 * blocks ? 8 : size > 2 * blocks ? 4 : size > blocks ? 2 : 1;
+      down_lag_ += quantize_lag_ < bands_ ? (quantize_lag_ + 1) / 2 : bands_;
     }
-
-    const int lag_items = (work.tune.v[0] ? work.tune.v[0] : 10) * work.workers / 4;
-    quantize_lag_ = std::min(bands_of(ceil_div(lag_items, gate_up_.items)), bands_);
-    down_lag_ = quantize_lag_ + (quantize_items_ > 0 ? std::min(ceil_div(quantize_lag_, 2), bands_) : 0);
-    if (quantize_items_ > 0) quantize_lag_ = ceil_div(3 * quantize_lag_, 4), down_lag_ = quantize_lag_ + ceil_div(quantize_lag_, 2);
-    if (quantize_items_ > 0 && down_lag_ >= bands_) quantize_lag_ = bands_, down_lag_ = 2 * bands_;
-    items_ = items_before(bands_ + down_lag_);
+    items_ = items_through(blocks, blocks, blocks);
   }
 
+  [[nodiscard]] MOEFUSE_HD int blocks() const { return blocks_; }
   [[nodiscard]] MOEFUSE_HD int items() const { return items_; }
   [[nodiscard]] MOEFUSE_HD int quantize_items() const { return quantize_items_; }
   [[nodiscard]] MOEFUSE_HD bool weights_reused() const { return weights_reused_; }
@@ -127,6 +193,13 @@ class Schedule {
   }
 
   [[nodiscard]] MOEFUSE_HD Item item(int ticket) const {
+    // Every worker's first ticket takes this short cut, unless experts have several blocks.
+    if (band_shift_ == 0 && ticket < quantize_lag_ * gate_up_.items) {
+      return {.phase = Phase::kGateUp,
+              .block = ticket / gate_up_.items,
+              .index = ticket % gate_up_.items,
+              .span = gate_up_.span};
+    }
     int round = 0;
     for (int end = bands_ + down_lag_; end - round > 1;) {
       const int middle = (round + end) / 2;
@@ -148,56 +221,26 @@ class Schedule {
   }
 
  private:
-  struct Cut {
-    int span = 0;
-    int items = 0;  // per block
-  };
-
-  static MOEFUSE_HD Cut cut(int strips, int span) { return {.span = span, .items = ceil_div(strips, span)}; }
-
-  // A tile that splits K four ways needs four units.
-  static MOEFUSE_HD int thinnest(const Workload& work, Projection matrix) {
-    const int units = work.units[matrix];
-    return std::max(work.min_tile_strips, units >= 4 ? 1 : units >= 2 ? 2 : 4);
-  }
-
-  // Full tiles load the fewest tokens per weight; thin ones are for when full ones would make too few waves.
-  MOEFUSE_HD void size_gate_up_items(const Workload& work) {
-    const int kWaves = work.tune.v[1] ? work.tune.v[1] : 3;
-    int span = kTileStrips;
-    while (span > thinnest(work, kGateUp) && blocks_ * work.strips[kGateUp] < kWaves * work.workers * span) span /= 2;
-    gate_up_ = cut(work.strips[kGateUp], span);
-  }
-
-  // With a short K, an item holds several tiles to pay for its ticket. The last blocks are cut finer, so that all
-  // workers finish together.
-  MOEFUSE_HD void size_down_items(const Workload& work) {
-    const int kItemBytes = (work.tune.v[2] ? work.tune.v[2] : 192) << 10;
-    const int kTailItemBytes = (work.tune.v[3] ? work.tune.v[3] : 32) << 10;
-    const int strip_bytes = work.units[kDown] * work.unit_bytes;
-    down_ = cut(work.strips[kDown], kTileStrips * std::clamp(kItemBytes / (kTileStrips * strip_bytes), 1, 4));
-    int span = thinnest(work, kDown);
-    while (span < kTileStrips && span * strip_bytes < kTailItemBytes) span *= 2;
-    tail_ = cut(work.strips[kDown], span);
-    tail_band_ = std::max(0, bands_ - bands_of(ceil_div((work.tune.v[4] ? work.tune.v[4] : 6) * work.workers, 4 * down_.items)));
-  }
-
   [[nodiscard]] MOEFUSE_HD int bands_of(int blocks) const { return (blocks + (1 << band_shift_) - 1) >> band_shift_; }
   [[nodiscard]] MOEFUSE_HD int blocks_before(int band) const {
     return std::min(std::max(band, 0) << band_shift_, blocks_);
   }
   [[nodiscard]] MOEFUSE_HD int blocks_in(int band) const { return blocks_before(band + 1) - blocks_before(band); }
 
-  [[nodiscard]] MOEFUSE_HD int items_before(int round) const {
-    const int down_blocks = blocks_before(round - down_lag_);
+  // Of the first so many blocks of each phase.
+  [[nodiscard]] MOEFUSE_HD int items_through(int gate_up_blocks, int quantize_blocks, int down_blocks) const {
     const int tail_blocks = std::max(0, down_blocks - (tail_band_ << band_shift_));
-    return (gate_up_.items * blocks_before(round)) + (quantize_items_ * blocks_before(round - quantize_lag_)) +
+    return (gate_up_.items * gate_up_blocks) + (quantize_items_ * quantize_blocks) +
            (down_.items * (down_blocks - tail_blocks)) + (tail_.items * tail_blocks);
+  }
+  [[nodiscard]] MOEFUSE_HD int items_before(int round) const {
+    return items_through(blocks_before(round), blocks_before(round - quantize_lag_), blocks_before(round - down_lag_));
   }
 
   [[nodiscard]] MOEFUSE_HD Item in_band(Phase phase, int band, int position, int span) const {
     const int blocks = blocks_in(band);
-    return {.phase = phase, .block = blocks_before(band) + (position % blocks), .index = position / blocks, .span = span};
+    return {
+        .phase = phase, .block = blocks_before(band) + (position % blocks), .index = position / blocks, .span = span};
   }
 
   int blocks_ = 0;

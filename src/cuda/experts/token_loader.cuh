@@ -6,34 +6,28 @@
 
 #include "cuda/experts/pipeline.cuh"
 #include "cuda/experts/progress.cuh"
+#include "formats/strided.hpp"
 
 namespace moefuse::cuda {
-
-MOEFUSE_DEVICE const std::byte* strided_address(const std::byte* base, std::uint32_t index, std::uint32_t stride) {
-  return base + (std::uint64_t{index} * stride);
-}
-
-MOEFUSE_DEVICE bool has_token_factors(const Operand& tokens) {
-  return tokens.source_factors != nullptr || tokens.sorted_factors != nullptr;
-}
 
 template <class Codec>
 class TokenLoader {
  public:
-  MOEFUSE_DEVICE TokenLoader(const ExpertsParams& params, SharedMemory<Codec>& shared, int thread)
-      : params_(params), shared_(shared), thread_(thread) {}
+  MOEFUSE_DEVICE TokenLoader(const ExpertsParams& params, SharedMemory<Codec>& shared)
+      : params_(params), shared_(shared) {}
 
   MOEFUSE_DEVICE void run() {
+    ProgressWatcher progress;
     for (SlotCursor cursor; shared_.has_tile(cursor); cursor.advance()) {
       Slot& slot = shared_.slots[cursor.index()];
-      const Operand& operand = params_.products[slot.tile.projection()].tokens;
-      const bool multiplies = slot.tile.phase != Phase::kQuantize;
-      wait_for_earlier_phases(params_, shared_.schedule, slot.tile);
-      if (multiplies) write_token_tables(slot, operand);
-      slot.inputs_ready.arrive_as_warp();
-      if (!multiplies) continue;
-      slot.inputs_ready.wait(cursor.parity());  // each warp reads entries that the other wrote
-      load_tile(slot, operand);
+      const auto phase = static_cast<Phase>(warp_uniform(static_cast<int>(slot.tile.phase)));
+      progress.wait_for_inputs(params_, shared_.schedule, phase, slot.tile.block);
+      if (phase == Phase::kQuantize) {
+        slot.inputs_ready.arrive();
+      } else {
+        load_factors(slot, params_.products[slot.tile.projection()].tokens);
+        load_tile_of<1, Layout::kMaxWidth / kRowsAtOnce>(slot.tile, warp_uniform(slot.tile.tokens));
+      }
     }
   }
 
@@ -41,117 +35,113 @@ class TokenLoader {
   using Layout = StageLayout<Codec>;
   using Slot = typename SharedMemory<Codec>::Slot;
 
-  // A thread copies every eighth token. This order lets it read four of their rows' indices at once.
-  static MOEFUSE_DEVICE int table_position(int token) { return (token & ~31) | (token & 7) << 2 | (token >> 3 & 3); }
-  static_assert(Layout::kMaxWidth % 32 == 0);
+  // Four threads copy a row, two chunks of 16 bytes each. That way a thread's rows are few enough to keep a pointer to
+  // each: a copy holds on to its address registers, and copies that share them run one at a time.
+  static constexpr int kRowThreads = 4;
+  static constexpr int kRowsAtOnce = kTokenLoaderThreads / kRowThreads;
 
-  MOEFUSE_DEVICE void write_token_tables(Slot& slot, const Operand& operand) const {
-    constexpr int kPerThread = ceil_div(Layout::kMaxWidth, kTokenLoaderThreads);
-    int sources[kPerThread];
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      const int row = slot.tile.row + std::min(thread_ + (i * kTokenLoaderThreads), slot.tile.tokens - 1);
-      sources[i] = operand.source_rows == nullptr ? row : __ldcg(operand.source_rows + row);
-    }
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      const int token = thread_ + (i * kTokenLoaderThreads);
-      if (token >= slot.tile.tokens) break;
-      slot.source_rows[table_position(token)] = sources[i];
-      if (!has_token_factors(operand)) continue;
-      float factor = operand.source_factors == nullptr ? 1.0F : __ldcg(operand.source_factors + sources[i]);
-      if (operand.sorted_factors != nullptr) factor *= __ldcg(operand.sorted_factors + slot.tile.row + token);
-      slot.token_factors[token] = factor;
+  static MOEFUSE_DEVICE int thread() { return thread_index() % kTokenLoaderThreads; }
+
+  static MOEFUSE_DEVICE int source_row(const Operand& operand, int row) {
+    return operand.source_rows == nullptr ? row : __ldca(operand.source_rows + row);
+  }
+
+  // These warps take their issue slots from the consumers, which makes a loop for each number of rows worth its code.
+  // Bisection finds it.
+  template <int kFewest, int kMost>
+  MOEFUSE_DEVICE void load_tile_of(const Tile& tile, int tokens) {
+    constexpr int kMiddle = (kFewest + kMost) / 2;
+    if constexpr (kFewest == kMost) {
+      load_tile<kMost>(tile, tokens);
+    } else if (tokens <= kRowsAtOnce * kMiddle) {
+      load_tile_of<kFewest, kMiddle>(tile, tokens);
+    } else {
+      load_tile_of<kMiddle + 1, kMost>(tile, tokens);
     }
   }
 
-  // A stage's share of a tile.
-  struct Part {
-    int tokens;
-    int width;
-    int first_unit;
-    int units;
-    std::uint32_t stride;  // the operand's, held in registers: ptxas would read them again before each copy
-    int row_bytes;
-  };
+  MOEFUSE_DEVICE void load_factors(Slot& slot, const Operand& operand) const {
+    const int tokens = operand.source_factors != nullptr || operand.sorted_factors != nullptr ? slot.tile.tokens : 0;
+#pragma unroll 1
+    for (int token = thread(); token < tokens; token += kTokenLoaderThreads) {
+      const int row = slot.tile.row + token;
+      if (operand.source_factors != nullptr) {
+        copy_async(shared_address(slot.source_factors + token), operand.source_factors + source_row(operand, row),
+                   true);
+      }
+      if (operand.sorted_factors != nullptr) {
+        copy_async(shared_address(slot.sorted_factors + token), operand.sorted_factors + row, true);
+      }
+    }
+    slot.inputs_ready.arrive_after_copies();
+  }
 
-  MOEFUSE_DEVICE void load_tile(const Slot& slot, const Operand& operand) {
-    const int stage_units = warp_uniform(slot.tile.stage_units);
-    const int ways = warp_uniform(slot.tile.ways);
-    const int units = (params_.products[slot.tile.projection()].weights.units + ways - 1) & -ways;
-    Part part{.tokens = warp_uniform(slot.tile.tokens), .width = warp_uniform(slot.tile.width()), .first_unit = 0,
-              .stride = static_cast<std::uint32_t>(warp_uniform(static_cast<int>(operand.stride))),
-              .row_bytes = warp_uniform(operand.row_bytes)};
-    for (; part.first_unit < units; part.first_unit += stage_units, stage_.advance()) {
-      part.units = std::min(stage_units, units - part.first_unit);
+  template <int kRows>
+  MOEFUSE_DEVICE void load_tile(const Tile& tile, int tokens) {
+    const Product& product = params_.products[tile.projection()];
+    const Operand& operand = product.tokens;
+    const int token = thread() / kRowThreads;
+    const int chunk = thread() % kRowThreads;
+    const uint4* rows[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int row = source_row(operand, tile.row + std::min(token + (i * kRowsAtOnce), tokens - 1));
+      rows[i] = reinterpret_cast<const uint4*>(operand.data) + chunk + (row * operand.stride);
+    }
+    const bool has_last_row = token + ((kRows - 1) * kRowsAtOnce) < tokens;
+    int chunks_left = warp_uniform(operand.row_bytes / 16) - chunk;
+    // Under the 128-byte swizzle, chunk c of row r lies at chunk c ^ (r % 8).
+    const int own_offset = (token * kUnitTokenBytes) + (16 * (chunk ^ (token % 8)));
+
+    const int stage_units = warp_uniform(tile.stage_units);
+    const int units = warp_uniform((product.weights.units + tile.ways - 1) & -tile.ways);
+    const bool scaled = Layout::kTokenScales && warp_uniform(operand.scales.data != nullptr) != 0;
+#pragma unroll 1
+    for (int first = 0; first < units; first += stage_units, stage_.advance()) {
+      const int count = std::min(stage_units, units - first);
       const std::uint32_t stage = shared_address(shared_.stages[stage_.index()]);
+      std::uint32_t to = stage + own_offset;
       shared_.empty[stage_.index()].wait(stage_.previous_lap());
-      // Eight threads copy a row. Under the 128-byte swizzle, chunk c of row r lies at chunk c ^ (r % 8).
-      const std::uint32_t rows = stage + (first_token() * kUnitTokenBytes) + (16 * ((thread_ % 8) ^ first_token()));
-      if (part.tokens <= 32) {
-        load_few_rows(slot, operand, part, rows);
-      } else {
-        load_many_rows(slot, operand, part, rows);
+#pragma unroll 1
+      for (int unit = 0; unit < count; ++unit) {
+        load_unit(rows, has_last_row, chunks_left, to);
+        to += Layout::token_bytes(round_up(tokens, kWidthStep));
+        chunks_left -= 2 * kRowThreads;
       }
-      if constexpr (Layout::kTokenScales) {
-        load_scales(slot, operand, part, stage + Layout::scales_offset(part.width, stage_units));
-      }
+      if (scaled) load_scales(tile, operand, first, count, stage + Layout::scales_offset(tile.width(), stage_units));
       shared_.full[stage_.index()].arrive_after_copies();
     }
   }
 
-  [[nodiscard]] MOEFUSE_DEVICE int first_token() const { return thread_ / 8; }
-  [[nodiscard]] MOEFUSE_DEVICE int first_byte(int unit) const { return (unit * kUnitTokenBytes) + (16 * (thread_ % 8)); }
-
-  // Many units of each token: a row's address is found once.
-  MOEFUSE_DEVICE void load_few_rows(const Slot& slot, const Operand& operand, const Part& part, std::uint32_t to) const {
-    const int begin = first_byte(part.first_unit);
-    const int end = first_byte(part.first_unit + part.units);
-#pragma unroll 1
-    for (int token = first_token(); token < part.tokens; token += 8, to += 8 * kUnitTokenBytes) {
-      const std::byte* row = strided_address(operand.data, slot.source_rows[table_position(token)], part.stride);
-      std::uint32_t unit = to;
-#pragma unroll 1
-      for (int byte = begin; byte < end; byte += kUnitTokenBytes, unit += Layout::token_bytes(part.width)) {
-        copy_async<16>(unit, row + byte, byte < part.row_bytes);
-      }
+  // Moves the pointers on. Chunks past the end of K are filled with zeros.
+  template <int kRows>
+  static MOEFUSE_DEVICE void load_unit(const uint4* (&rows)[kRows], bool has_last_row, int chunks_left,
+                                       std::uint32_t to) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const bool wanted = i + 1 < kRows || has_last_row;
+      const int offset = i * kRowsAtOnce * kUnitTokenBytes;
+      copy_async_if(wanted, to + offset, rows[i], chunks_left > 0);
+      copy_async_if(wanted, (to ^ (16 * kRowThreads)) + offset, rows[i] + kRowThreads, chunks_left > kRowThreads);
+    }
+#pragma unroll
+    for (const uint4*& row : rows) {
+      row += 2 * kRowThreads;
+      pin(row);
     }
   }
 
-  // Many tokens of each unit: four copies follow each read of the table.
-  MOEFUSE_DEVICE void load_many_rows(const Slot& slot, const Operand& operand, const Part& part, std::uint32_t to) const {
-    const auto* table = reinterpret_cast<const uint4*>(slot.source_rows) + first_token();
-    const int live = part.tokens - first_token();
-#pragma unroll 1
-    for (int unit = 0; unit < part.units; ++unit, to += Layout::token_bytes(part.width)) {
-      const int byte = first_byte(part.first_unit + unit);
-      const std::byte* from = operand.data + byte;
-      uint4 sources = table[0];
-#pragma unroll
-      for (int group = 0; group < Layout::kMaxWidth; group += 32) {
-        if (group >= part.tokens) break;
-        const std::uint32_t rows[] = {sources.x, sources.y, sources.z, sources.w};
-        if (group + 32 < Layout::kMaxWidth) sources = table[(group + 32) / 4];
-#pragma unroll
-        for (int offset = group; offset < group + 32; offset += 8) {
-          const std::byte* row = strided_address(from, rows[offset / 8 % 4], part.stride);
-          if (offset < live) copy_async<16>(to + (offset * kUnitTokenBytes), row, byte < part.row_bytes);
-        }
-      }
-    }
-  }
-
-  MOEFUSE_DEVICE void load_scales(const Slot& slot, const Operand& operand, const Part& part, std::uint32_t to) const {
+  MOEFUSE_DEVICE void load_scales(const Tile& tile, const Operand& operand, int first_unit, int units,
+                                  std::uint32_t to) const {
     const Strided& scales = operand.scales;
-    const float* first = static_cast<const float*>(scales.data) + (slot.tile.expert * scales.outer_stride) +
-                         (part.first_unit * scales.col_stride);
 #pragma unroll 1
-    for (int token = thread_; token < part.tokens; token += kTokenLoaderThreads) {
-      const float* from = first + (slot.source_rows[table_position(token)] * scales.row_stride);
+    for (int token = thread(); token < tile.tokens; token += kTokenLoaderThreads) {
+      const float* from = static_cast<const float*>(scales.data) +
+                          formats::offset_of(scales, tile.expert, source_row(operand, tile.row + token), first_unit);
 #pragma unroll 1
-      for (int unit = 0; unit < part.units; ++unit, from += scales.col_stride) {
-        copy_async<4>(to + (unit * Layout::scale_bytes(part.width)) + (4 * Layout::scale_position(token)), from,
-                      (part.first_unit + unit) * kUnitTokenBytes < part.row_bytes);
+      for (int unit = 0; unit < units; ++unit, from += scales.col_stride) {
+        copy_async(to + (unit * Layout::scale_bytes(tile.width())) + (4 * Layout::scale_position(token)), from,
+                   (first_unit + unit) * kUnitTokenBytes < operand.row_bytes);
       }
     }
   }
@@ -159,7 +149,6 @@ class TokenLoader {
   const ExpertsParams& params_;
   SharedMemory<Codec>& shared_;
   typename SharedMemory<Codec>::StageCursor stage_;
-  int thread_;
 };
 
 }  // namespace moefuse::cuda

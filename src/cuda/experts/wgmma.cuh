@@ -23,16 +23,8 @@ MOEFUSE_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Keeps the compiler from moving a register's reads and writes across the fences and waits around it.
-MOEFUSE_DEVICE void pin(std::uint32_t& value) { asm volatile("" : "+r"(value)); }
-MOEFUSE_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)); }
-template <int kCount, class T>
-MOEFUSE_DEVICE void pin_first(T* values) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) pin(values[i]);
-}
-
-// sums = weights x tokens (+ sums), asynchronously. Thread t holds sums[4 j + 2 half + e] for token 8 j + 2 (t % 4) + e.
+// sums = weights x tokens (+ sums), asynchronously. Thread t holds sums[4 j + 2 half + e] for token 8 j + 2 (t % 4) +
+// e.
 template <int kWidth>
 struct Wgmma;
 

@@ -27,20 +27,22 @@ class Workspace {
   std::size_t bytes_ = 0;
 };
 
-constexpr bool is_quantized(Precision precision) { return precision != Precision::kBF16 && precision != Precision::kF16; }
+constexpr bool is_quantized(Precision precision) {
+  return precision != Precision::kBF16 && precision != Precision::kF16;
+}
 constexpr int operand_bytes(Precision precision) { return precision == Precision::kFP8 ? 1 : 2; }
 
 // A job over `rows` rows of `in`, with room for what it writes.
 inline InputJob input_job(const ExpertsOptions& options, Precision precision, const backend::Rows& in,
                           const Strided& given_scales, std::int64_t rows, int cols, Workspace& workspace) {
-  const int padded = round_up(cols, kFp8Group);
+  const int padded = round_up(cols, kQuantizedRowStep);
   const QuantizeJob job{.precision = precision,
                         .power_of_two_scales = options.power_of_two_scales,
                         .cols = cols,
                         .in = static_cast<const std::byte*>(in.data),
                         .in_stride = in.stride * size_of(in.dtype),
                         .out = workspace.take<std::byte>(rows * padded * operand_bytes(precision)),
-                        .scales = workspace.take<float>(precision == Precision::kFP8 ? rows * padded / kFp8Group : rows)};
+                        .scales = workspace.take<float>(rows)};
   return {job, options.input_scale, given_scales};
 }
 

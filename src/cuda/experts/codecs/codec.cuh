@@ -35,6 +35,8 @@ struct CodecDefaults {
   static constexpr int kPerRegister = 4 / size_of(kType);
   static constexpr int kUnitCols = kUnitTokenBytes / size_of(kType);
 
+  static constexpr bool kGainsFromPairing = false;
+  static constexpr bool kPaired = false;
   static constexpr bool kUnitScales = false;      // unit_scales(unit, t) multiplies each unit's sum
   static constexpr bool kNormalizesRows = false;  // encode needs Rows::top_scale
   static constexpr int kMaxFoldedDrop = 0;        // if set, rows that span more binades need decode_step

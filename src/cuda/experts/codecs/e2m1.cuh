@@ -34,6 +34,7 @@ struct E2m1Word {
 
 // A unit starts with [thread][step] words.
 struct E2m1Codec : CodecDefaults<DType::kBF16> {
+  static constexpr bool kGainsFromPairing = true;
   static constexpr int kCodeBytes = kStripRows * kUnitCols / 2;
 
   // `code_at(half, col)` gives the code to store.

@@ -11,7 +11,6 @@
 
 namespace moefuse::cuda {
 
-using Codecs =
-    std::tuple<Bf16Codec, F16Codec, Fp8Codec, Fp8Bf16Codec, Mxfp4Codec, Mxfp4Fp8Codec, Nvfp4Codec, Nf3Codec>;
+using Codecs = std::tuple<Bf16Codec, F16Codec, Fp8Codec, Fp8Bf16Codec, Mxfp4Codec, Mxfp4Fp8Codec, Nvfp4Codec, Nf3Codec>;
 
 }  // namespace moefuse::cuda

@@ -113,7 +113,7 @@ struct Mxfp4Fp8Codec : CodecDefaults<DType::kE4M3> {
  private:
   static MOEFUSE_HD void decode_row(std::uint32_t word, std::uint32_t drop, int half, std::uint32_t (&out)[4]) {
     constexpr std::uint32_t kSigns = 0x8080'8080;
-    const std::uint32_t low = 0x6C68'6000 - (drop * 0x0808'0800);  // 0, 32, 64, 96
+    const std::uint32_t low = 0x6C68'6000 - (drop * 0x0808'0800);   // 0, 32, 64, 96
     const std::uint32_t high = 0x7C78'7470 - (drop * 0x0808'0808);  // 128, 192, 256, 384
     const std::uint32_t magnitudes = word & ~0x8888'8888U;
     out[half] = pick_bytes(low, high, magnitudes) | (word & kSigns);

@@ -11,6 +11,7 @@ namespace moefuse::cuda {
 // scale mirrors its codes.
 struct Nf3Codec : CodecDefaults<DType::kBF16> {
   using Traits = formats::Nf3;
+  static constexpr bool kGainsFromPairing = true;
   static constexpr int kCodeBytes = kStripRows * kUnitCols * 3 / 8;
   static constexpr int kUnitBytes = kCodeBytes + (kStripRows * 2);
 
