@@ -79,5 +79,5 @@ $(VENV)/.tools:
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.tools
-	$(VENV)/bin/python -m pip install --group $*
+	$(VENV)/bin/python -m pip install --no-compile --group $*
 	touch $@
