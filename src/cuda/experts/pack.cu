@@ -1,4 +1,6 @@
 // Chooses a bank's codec, and packs its weights with it.
+#include <cstddef>
+#include <cstdint>
 #include <stdexcept>
 #include <tuple>
 
@@ -22,6 +24,19 @@ __global__ void write_headers(const __grid_constant__ backend::PackCall call) {
       .limit = own_or(call.limit, activation.limit),
       .down_input_scale = own_or(call.down_input_scale, 0),
       .unfoldable = {}};
+}
+
+// Equal weights give equal rows, down to the padding in the header's cache line and in each matrix's last.
+void clear_padding(const backend::PackCall& call, const PackedLayout& layout, const CodecShape& codec, Stream stream) {
+  const auto clear_line_of = [&](std::int64_t byte) {
+    std::byte* line = call.packed + (byte / backend::kAlignment * backend::kAlignment);
+    check(cudaMemset2DAsync(line, call.packed_stride, 0, backend::kAlignment, call.up.experts, native(stream)),
+          "pack weights");
+  };
+  clear_line_of(0);
+  for (const MatrixLayout& matrix : layout.matrices) {
+    clear_line_of(matrix.units_offset + (std::int64_t{matrix.strips} * matrix.units * codec.unit_bytes) - 1);
+  }
 }
 
 template <class Codec>
@@ -49,10 +64,7 @@ void launch_pack(const backend::PackCall& call, Stream stream) {
   const PackedLayout layout(call.config, kernels.shape);
   const auto experts = static_cast<unsigned>(call.up.experts);
 
-  // Equal weights give equal rows, down to the header's padding.
-  check(cudaMemset2DAsync(call.packed, call.packed_stride, 0, backend::kAlignment, experts,
-                          static_cast<cudaStream_t>(stream.handle)),
-        "packing weights");
+  clear_padding(call, layout, kernels.shape, stream);
   launch(write_headers, {.blocks = experts, .threads = 1}, stream, call);
 
   const bool gated = layout.matrices[kGateUp].gated;
