@@ -1,5 +1,7 @@
 // The combine: adds up each token's terms in FP32, in the order of its slots.
 #include <algorithm>
+#include <bit>
+#include <cstdint>
 
 #include "cuda/experts/kernels.hpp"
 #include "cuda/experts/pairs.cuh"

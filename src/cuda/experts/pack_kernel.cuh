@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "backend/calls.hpp"
 #include "cuda/experts/codecs/codec.cuh"
@@ -33,7 +34,8 @@ MOEFUSE_HD ThreadRows<Traits> thread_rows(const PackParams& params, int expert, 
           .top_scale = {1, 1}};
 }
 
-// The range of the scales of a row's groups, leaving out groups of zeros. The four threads of a quad share the work.
+// The range of the scales of a row's groups, leaving out groups of zeros: least, greatest. The four threads of a quad
+// share the work.
 template <class Traits>
 MOEFUSE_DEVICE float2 scale_range(const ThreadRows<Traits>& rows, int half, int cols) {
   constexpr std::uint32_t kMagnitude = (1U << (Traits::kCodeBits - 1)) - 1;

@@ -1,4 +1,7 @@
 // round_activations: the input job of a forward call, with its operands multiplied out.
+#include <cstddef>
+#include <cstdint>
+
 #include "cuda/experts/input_jobs.cuh"
 #include "cuda/experts/kernels.hpp"
 #include "cuda/experts/workspace.hpp"

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 
 #include "cuda/experts/pipeline.cuh"
 #include "cuda/experts/progress.cuh"

@@ -23,8 +23,8 @@ MOEFUSE_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// sums = weights x tokens (+ sums), asynchronously. Thread t holds sums[4 j + 2 half + e] for token 8 j + 2 (t % 4) +
-// e.
+// sums = weights x tokens (+ sums), asynchronously.
+// Thread t holds sums[4 j + 2 half + e] for token 8 j + 2 (t % 4) + e.
 template <int kWidth>
 struct Wgmma;
 

@@ -13,7 +13,6 @@
 #include <cuda_bf16.h>
 
 #include <algorithm>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -35,11 +34,12 @@ struct CodecDefaults {
   static constexpr int kPerRegister = 4 / size_of(kType);
   static constexpr int kUnitCols = kUnitTokenBytes / size_of(kType);
 
-  static constexpr bool kGainsFromPairing = false;
-  static constexpr bool kPaired = false;
-  static constexpr bool kUnitScales = false;      // unit_scales(unit, t) multiplies each unit's sum
-  static constexpr bool kNormalizesRows = false;  // encode needs Rows::top_scale
-  static constexpr int kMaxFoldedDrop = 0;        // if set, rows that span more binades need decode_step
+  static constexpr bool kGainsFromPairing = false;  // also build the kernel as Paired<Codec>
+  static constexpr bool kPaired = false;            // set by Paired alone
+  static constexpr bool kUnitScales = false;        // unit_scales(unit, t) multiplies each unit's sum
+  static constexpr bool kNormalizesRows = false;    // encode needs ThreadRows::top_scale
+  static constexpr int kMaxFoldedDrop = 0;          // if set, rows that span more binades need decode_step
+  // What the quantize phase rounds the intermediate to, if the bank has one. BF16: it never has.
   static constexpr Precision kRounded = kType == DType::kE4M3 ? Precision::kFP8 : Precision::kBF16;
 
   // The column, within its unit, of an element of one of thread t's registers.

@@ -1,6 +1,9 @@
 // Weights that the tensor cores take as they are: BF16, F16, and FP8 with FP8 activations.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
 #include "cuda/experts/codecs/codec.cuh"
 #include "formats/bf16.hpp"
 #include "formats/f16.hpp"

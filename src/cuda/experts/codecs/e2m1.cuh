@@ -4,6 +4,9 @@
 // included. One multiply then applies the group's scale and takes out that factor.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
 #include "cuda/experts/codecs/codec.cuh"
 
 namespace moefuse::cuda {

@@ -1,6 +1,9 @@
 // FP8 weights, on the FP8 tensor cores or widened to BF16.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
 #include "cuda/experts/codecs/direct.cuh"
 #include "formats/fp8.hpp"
 

@@ -1,6 +1,9 @@
 // NF3 weights on the BF16 tensor cores.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
 #include "cuda/experts/codecs/codec.cuh"
 #include "formats/nf3.hpp"
 

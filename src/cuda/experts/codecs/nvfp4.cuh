@@ -1,6 +1,9 @@
 // NVFP4 weights on the BF16 tensor cores.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
 #include "cuda/experts/codecs/e2m1.cuh"
 #include "formats/nvfp4.hpp"
 
