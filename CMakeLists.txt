@@ -43,6 +43,8 @@ add_library(moefuse::moefuse ALIAS moefuse)
 target_compile_features(moefuse INTERFACE cxx_std_20)
 target_include_directories(moefuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_link_libraries(moefuse PRIVATE fmt::fmt OpenMP::OpenMP_CXX)
+# The library keeps its own copies of inline functions, whatever a less optimized program defines.
+target_link_options(moefuse PRIVATE LINKER:-Bsymbolic-functions)
 
 foreach(part core layer cpu cuda checkpoint reference cli)
   add_subdirectory(src/${part})

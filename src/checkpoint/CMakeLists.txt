@@ -1,4 +1,4 @@
-target_sources(moefuse PRIVATE
+set(sources
   batch.cpp
   block.cpp
   checkpoint.cpp
@@ -15,4 +15,8 @@ target_sources(moefuse PRIVATE
   safetensors.cpp
   shards.cpp
   side_files.cpp)
+target_sources(moefuse PRIVATE ${sources})
+# As one translation unit, they compile the JSON library once.
+set_target_properties(moefuse PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${sources} TARGET_DIRECTORY moefuse PROPERTIES UNITY_GROUP checkpoint)
 target_link_libraries(moefuse PRIVATE nlohmann_json::nlohmann_json)
