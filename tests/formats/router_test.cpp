@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <fstream>
+#include <numeric>
 
 #include "backend/backend.hpp"
 #include "formats/helpers.hpp"
@@ -163,6 +164,8 @@ TEST_P(RouterChoice, MatchesTheOracle) {
       {160, {.top_k = 6, .groups = 8, .top_groups = 3}},
       {33, {.top_k = 5, .groups = 11, .top_groups = 2}, true},
       {2048, {.top_k = 32, .scoring = kSigmoid, .groups = 1024, .top_groups = 40}, true},
+      {2040, {.top_k = 32, .scoring = Scoring::kSqrtSoftplus, .groups = 17, .top_groups = 1}, true},
+      {128, {.top_k = 8, .groups = 32, .top_groups = 2, .normalize = false}},
       {2047, {.top_k = 32}},
       {32, {.top_k = 32}},
       {1, {.top_k = 1}},
@@ -191,6 +194,27 @@ TEST_P(RouterChoice, TiesGoToTheLowerExpertAndGroup) {
   const Tensor logits = tensor_of(values, DType::kF32, {1, 300}, device());
   EXPECT_EQ(route(Router({.top_k = 5}), logits).ids, (Ids{40, 290, 0, 1, 2}));
   EXPECT_EQ(route(Router({.top_k = 3, .groups = 10, .top_groups = 1}), logits).ids, (Ids{40, 30, 31}));
+}
+
+TEST_P(RouterChoice, EqualLogitsChooseTheFirstExperts) {
+  for (const int experts : {32, 257, 512, kMaxExperts}) {
+    const Tensor logits = tensor_of(Floats(experts), DType::kF32, {1, experts}, device());
+    Ids first(kMaxTopK);
+    std::iota(first.begin(), first.end(), 0);
+    EXPECT_EQ(route(Router({.top_k = kMaxTopK}), logits).ids, first) << experts;
+  }
+}
+
+TEST_P(RouterChoice, IsTheSameInEveryBatch) {
+  constexpr int kTokens = 1100;
+  const Tensor logits = normal(DType::kF32, {kTokens, 64}, device(), 9);
+  const Router router({.top_k = 8, .normalize = false});
+  const Routed all = route(router, logits);
+  for (const int tokens : {1, 9, 600}) {
+    const Routed last = route(router, logits.view().slice(0, kTokens - tokens, tokens));
+    EXPECT_TRUE(std::equal(last.ids.rbegin(), last.ids.rend(), all.ids.rbegin())) << tokens;
+    EXPECT_TRUE(std::equal(last.weights.rbegin(), last.weights.rend(), all.weights.rbegin())) << tokens;
+  }
 }
 
 TEST_P(RouterChoice, DroppedGroupsLoseEvenToNegativeScores) {
