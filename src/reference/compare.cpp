@@ -19,9 +19,7 @@ struct Distance {
     if (std::isnan(error)) return std::numeric_limits<double>::infinity();
     return error == 0 ? 0 : std::sqrt(error / size);
   }
-  [[nodiscard]] bool within(double bound) const {
-    return std::sqrt(error) <= bound * std::sqrt(size) + std::sqrt(slack);
-  }
+  [[nodiscard]] double beyond_slack() const { return error <= slack ? 0 : relative() * (1 - std::sqrt(slack / error)); }
 };
 
 Distance row_distance(const Matrix& actual, const Expected& expected, std::int64_t row) {
@@ -53,14 +51,16 @@ Comparison compare(const Matrix& actual, const Expected& expected, Bounds bounds
   for (std::int64_t row = 0; row < actual.rows(); ++row) {
     const Distance distance = row_distance(actual, expected, row);
     comparison.worst_row = std::max(comparison.worst_row, distance.relative());
-    if (!distance.within(bounds.row)) comparison.failed_rows.push_back(row);
+    if (!(distance.beyond_slack() <= bounds.row)) comparison.failed_rows.push_back(row);
     live_rows += distance.size > 0 ? 1 : 0;
     whole.error += distance.error;
     whole.size += distance.size;
     whole.slack += distance.slack;
   }
   comparison.whole = whole.relative();
-  comparison.passed = comparison.failed_rows.empty() && (live_rows < kWholeBoundRows || whole.within(bounds.whole));
+  comparison.beyond_slack = whole.beyond_slack();
+  comparison.passed =
+      comparison.failed_rows.empty() && (live_rows < kWholeBoundRows || comparison.beyond_slack <= bounds.whole);
   return comparison;
 }
 

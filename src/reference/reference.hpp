@@ -110,6 +110,7 @@ Bounds bounds(Precision precision);
 struct Comparison {
   double whole = 0;  // relative L2 errors, with nothing excused; infinite where a value is not finite
   double worst_row = 0;
+  double beyond_slack = 0;  // what is left of `whole` once the slack is excused
   std::vector<std::int64_t> failed_rows;
   bool passed = false;
 };

@@ -134,6 +134,7 @@ std::string describe(const Case& c) {
   for (const BankCase& bank : c.banks) words.flag("[" + describe(bank) + "]", true);
   words.value("cols", c.cols, 0);
   words.choice(c.data, {"gaussian", "outliers", "same_signed"});
+  words.flag("outlier_weights", c.outlier_weights);
   words.flag("quantized_input", c.quantized_input);
   words.choice(c.load, {"even", "skewed", "one_hot"});
   words.flag("dead_ids", c.dead_ids);

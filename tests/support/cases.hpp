@@ -73,6 +73,7 @@ struct Case {
   int hidden = 128;
   int cols = 0;  // of the tokens, if fewer than `hidden`
   Data data = Data::kGaussian;
+  bool outlier_weights = false;  // with Data::kOutliers, which otherwise only the tokens have
   bool quantized_input = false;
 
   std::vector<int> ids;  // [tokens, top_k]; empty draws them

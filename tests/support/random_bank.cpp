@@ -40,18 +40,16 @@ Tensor retype(const TensorView& scales, DType dtype) {
   return result;
 }
 
+Data weight_data(const Case& c) { return c.data == Data::kOutliers && !c.outlier_weights ? Data::kGaussian : c.data; }
+
 class Drawer {
  public:
   Drawer(const BankCase& bank, const Case& c, Random& random, Problem& owner)
-      : bank_(bank), data_(c.data), random_(random), owner_(owner) {}
+      : bank_(bank), data_(weight_data(c)), random_(random), owner_(owner) {}
 
   Quantized matrix(std::int64_t rows, std::int64_t cols) {
-    const bool same_signed = data_ == Data::kSameSigned;
-    const double size = same_signed ? 4.0 / cols : 1 / std::sqrt(cols);
-    // Outliers are for the tokens. Where they meet others in the weights, one intermediate value can outweigh all the
-    // rest of a batch, and the whole output's error is then one row's.
-    const Data data = same_signed ? Data::kSameSigned : Data::kGaussian;
-    const Tensor floats = random_tensor(DType::kF32, {bank_.experts, rows, cols}, random_, size, data);
+    const double size = data_ == Data::kSameSigned ? 4.0 / cols : 1 / std::sqrt(cols);
+    const Tensor floats = random_tensor(DType::kF32, {bank_.experts, rows, cols}, random_, size, data_);
     Quantized weights = owner_.quantized(floats, bank_.recipe);
     vary_scales(weights);
     store(weights);
