@@ -9,7 +9,6 @@ namespace moefuse::layer {
 namespace {
 
 constexpr int kRowAlignment = 16;
-constexpr std::int64_t kMaxSpanBytes = std::int64_t{1} << 36;  // a GPU counts offsets in 32 bits, 16 bytes at a time
 
 bool has_shape(const TensorView& view, Axes axes) {
   const auto fits = [](Axis axis, std::int64_t size) { return axis.size == Axis::kAny || axis.size == size; };
@@ -103,9 +102,6 @@ backend::Rows readable_rows(std::string_view name, const TensorView& view) {
   if (!starts_at_multiple(view, kRowAlignment) || stride_bytes % kRowAlignment != 0) {
     refuse("{} starts at {} with rows {} bytes apart, but each row must start at a multiple of {} bytes", name,
            view.data, stride_bytes, kRowAlignment);
-  }
-  if (const std::int64_t rows = view.elements() / view.shape[last]; stride_bytes > kMaxSpanBytes / rows) {
-    refuse("{} has {} rows {} bytes apart, but may span at most {} bytes", name, rows, stride_bytes, kMaxSpanBytes);
   }
   return {.data = view.data, .dtype = view.dtype, .stride = stride};
 }

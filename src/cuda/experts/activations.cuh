@@ -90,4 +90,20 @@ struct Identity {
   MOEFUSE_DEVICE float operator()(float value) const { return value; }
 };
 
+// Calls use(function) with an expert's activation: a function of gate and up, or of up alone.
+template <class Use>
+MOEFUSE_DEVICE void with_activation(Activation::Kind kind, const ExpertHeader& expert, Use use) {
+  using enum Activation::Kind;
+  switch (kind) {
+    case kSwiGLU:
+    case kSwiGLUStep:
+      if (expert.limit == kNoLimit && expert.beta == 0) return use(PlainSwiGlu{.slope = expert.alpha * kMinusLog2e});
+      return use(SwiGlu(expert, kind == kSwiGLUStep));
+    case kGeGLU: return use(GeGlu{});
+    case kGeGLUTanh: return use(GeGluTanh{});
+    case kSiTU: return use(SiTu{.alpha = expert.alpha, .beta = expert.beta});
+    case kReLU2: return use(SquaredRelu{});
+  }
+}
+
 }  // namespace moefuse::cuda

@@ -5,8 +5,11 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
+#include <stdexcept>
 
+#include "cuda/experts/few_routes.hpp"
 #include "cuda/experts/kernels.hpp"
 #include "cuda/experts/workspace.hpp"
 #include "cuda/runtime.hpp"
@@ -20,7 +23,7 @@ using backend::Rows;
 Operand operand_of(const Rows& rows, const Strided& scales, int cols) {
   const int bytes = size_of(rows.dtype);
   return {.data = static_cast<const std::byte*>(rows.data),
-          .stride = static_cast<std::uint32_t>(rows.stride * bytes / 16),
+          .stride = rows.stride * bytes / 16,
           .row_bytes = cols * bytes,
           .scales = scales};
 }
@@ -103,11 +106,6 @@ LoweredBank lower_bank(const BankCall& bank, int rows, const Budget& budget, Wor
                       .min_tile_strips = config.options.batch_invariant ? 2 : 1};
   const BankPlan plan{.rules = ScheduleRules(work),
                       .experts = config.experts,
-                      .first_expert = bank.first_expert,
-                      .expert_map = bank.expert_map,
-                      .map_size = bank.map_size,
-                      .shared_weights = bank.shared_weights,
-                      .weights_on_input = config.options.weights_on_input && !bank.shared,
                       .queue = workspace.take<WorkQueue>(1),
                       .blocks = workspace.take<Block>(max_blocks(config.experts, rows)),
                       .max_blocks = max_blocks(config.experts, rows)};
@@ -132,9 +130,34 @@ LoweredBank lower_bank(const BankCall& bank, int rows, const Budget& budget, Wor
 }
 
 void write_rows_to(Product& product, void* rows, std::int64_t stride, int cols) {
+  if (stride > std::numeric_limits<std::uint32_t>::max()) {
+    throw std::invalid_argument("out has rows 2^32 or more elements apart, which is past a GPU's limit");
+  }
   product.out = static_cast<std::uint16_t*>(rows);
   product.out_stride = stride;
   product.out_cols = cols;
+}
+
+Routing routing_of(const backend::ForwardCall& call) {
+  const int routed = static_cast<int>(std::ranges::count(call.banks(), false, &BankCall::shared));
+  const int per_token = call.top_k + call.bank_count - routed;
+  Routing routing{.ids = call.ids,
+                  .weights = call.weights,
+                  .tokens = call.tokens,
+                  .top_k = call.top_k,
+                  .terms_per_token = per_token,
+                  .per_token_reciprocal = ((1U << 31) / std::max(per_token, 1)) + 1,
+                  .scale = call.scale,
+                  .routed_banks = routed};
+  std::ranges::transform(call.banks(), routing.banks, [](const BankCall& bank) {
+    return BankRouting{.experts = bank.config.experts,
+                       .first_expert = bank.first_expert,
+                       .expert_map = bank.expert_map,
+                       .map_size = bank.map_size,
+                       .weights_on_input = bank.config.options.weights_on_input && !bank.shared,
+                       .shared_weights = bank.shared_weights};
+  });
+  return routing;
 }
 
 struct LoweredCall {
@@ -147,15 +170,10 @@ struct LoweredCall {
 LoweredCall lower(const backend::ForwardCall& call, const Budget& budget, Workspace& workspace) {
   LoweredCall lowered;
   PlanParams& plan = lowered.plan;
-  plan.ids = call.ids;
-  plan.weights = call.weights;
-  plan.tokens = call.tokens;
-  plan.top_k = call.top_k;
-  plan.scale = call.scale;
+  plan.routing = routing_of(call);
   plan.bank_count = call.bank_count;
-  plan.routed_banks = static_cast<int>(std::ranges::count(call.banks(), false, &BankCall::shared));
 
-  const int terms = call.tokens * plan.terms_per_token();
+  const int terms = plan.routing.terms();
   plan.terms = workspace.take<Term>(terms);
   plan.row_tokens = workspace.take<int>(terms);
   plan.row_weights = workspace.take<float>(terms);
@@ -165,7 +183,7 @@ LoweredCall lower(const backend::ForwardCall& call, const Budget& budget, Worksp
   x.scales.outer_stride = 0;  // the same for every expert
   for (int index = 0; index < call.bank_count; ++index) {
     const BankCall& bank = call.banks()[index];
-    const int first_row = bank.shared ? call.tokens * (call.top_k + index - plan.routed_banks) : 0;
+    const int first_row = bank.shared ? call.tokens * (call.top_k + index - plan.routing.routed_banks) : 0;
     LoweredBank& own = lowered.banks[index];
     own = lower_bank(bank, bank.shared ? call.tokens : call.tokens * call.top_k, budget, workspace);
     own.plan.first_row = first_row;
@@ -177,7 +195,7 @@ LoweredCall lower(const backend::ForwardCall& call, const Budget& budget, Worksp
     input = input_operand(bank.config, x, plan.inputs, workspace);
     if (plan.terms == nullptr) continue;  // only the size is wanted
     input.source_rows = plan.row_tokens + first_row;
-    if (own.plan.weights_on_input) input.sorted_factors = plan.row_weights + first_row;
+    if (plan.routing.banks[index].weights_on_input) input.sorted_factors = plan.row_weights + first_row;
     write_rows_to(own.params.products[kDown], down_rows + (std::int64_t{first_row} * call.cols), call.cols, call.cols);
   }
   plan.slices = sort_slices(terms);
@@ -185,7 +203,7 @@ LoweredCall lower(const backend::ForwardCall& call, const Budget& budget, Worksp
 
   lowered.combine = {.terms = plan.terms,
                      .tokens = call.tokens,
-                     .terms_per_token = plan.terms_per_token(),
+                     .terms_per_token = plan.routing.terms_per_token,
                      .rows = down_rows,
                      .row_type = call.x.dtype == DType::kF16 ? DType::kF16 : DType::kBF16,
                      .cols = call.cols,
@@ -247,12 +265,14 @@ class HopperExperts final : public backend::ExpertsBackend {
 
   // The largest call of a shape has the bank's full width, and input that must be quantized.
   [[nodiscard]] std::size_t workspace_bytes(const backend::LayerShape& shape) const override {
-    return workspace_of(backend::ForwardCall{shape, shape.banks().front().config.hidden});
+    const backend::ForwardCall call{shape, shape.banks().front().config.hidden};
+    return std::max(workspace_of(call), few_routes_workspace_bytes(call));
   }
 
   void forward(const backend::ForwardCall& call, backend::Queue queue) const override {
     const DeviceScope scope(queue.device);
     const auto budget = Budget::of(queue.device, call.max_sms);
+    if (run_few_routes(call, routing_of(call), budget.multiprocessors, queue.stream)) return;
     Workspace workspace(call.workspace);
     LoweredCall lowered = lower(call, budget, workspace);
     launch_plan(lowered.plan, queue.stream);

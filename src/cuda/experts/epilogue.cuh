@@ -32,20 +32,7 @@ class Epilogue {
     if (product_.tokens.source_factors != nullptr) scale_tokens(slot_.source_factors);
     if (product_.tokens.sorted_factors != nullptr) scale_tokens(slot_.sorted_factors);
     if (slot_.tile.phase == Phase::kDown) return store(Identity{});
-
-    using enum Activation::Kind;
-    switch (params_.activation) {
-      case kSwiGLU:
-      case kSwiGLUStep:
-        if (slot_.header.limit == kNoLimit && slot_.header.beta == 0) {
-          return store(PlainSwiGlu{.slope = slot_.header.alpha * kMinusLog2e});
-        }
-        return store(SwiGlu(slot_.header, params_.activation == kSwiGLUStep));
-      case kGeGLU: return store(GeGlu{});
-      case kGeGLUTanh: return store(GeGluTanh{});
-      case kSiTU: return store(SiTu{.alpha = slot_.header.alpha, .beta = slot_.header.beta});
-      case kReLU2: return store(SquaredRelu{});
-    }
+    with_activation(params_.activation, slot_.header, [&](auto function) __attribute__((always_inline)) { store(function); });
   }
 
  private:

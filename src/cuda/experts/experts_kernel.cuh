@@ -18,7 +18,7 @@ MOEFUSE_DEVICE void quantize_tile(const ExpertsParams& params, SharedMemory<Code
     using Consumers = Team<kConsumerThreads, kMaxWidth + 128>;  // a shard's padding adds to the limit
     const Consumers team{.thread = thread_index(), .barrier = kConsumerBarrier, .scratch = shared.row_maxima};
     if (rows.count > 0) {
-      RowQuantizer<Codec::kRounded, Consumers>::run(params.intermediate, rows, slot.header.down_input_scale, team);
+      RowQuantizer<Codec::kRounded, Consumers>::run(params.intermediate, rows, [&](int /*row*/) { return slot.header.down_input_scale; }, team);
     }
   }
 }
@@ -98,7 +98,11 @@ __global__ void __launch_bounds__(kKernelThreads, Codec::kPaired ? 2 : 1)
   __syncthreads();
 
   // A later kernel starts only once this one has seen the plan, so later banks need not wait and overlap with this one.
-  if (params.follows_plan) cudaGridDependencySynchronize();
+  if (params.follows_plan) {
+    cudaGridDependencySynchronize();
+  } else {
+    __threadfence();  // drops what L1 holds of an earlier call's plan
+  }
   if (params.shares_sms) cudaTriggerProgrammaticLaunchCompletion();
 
   const int warp = warp_uniform(thread / kWarpThreads);

@@ -32,14 +32,15 @@ MOEFUSE_DEVICE void widen_mxfp8(const InputJob& job, TokenRange rows, int expert
 MOEFUSE_DEVICE void run_input_job(const InputJob& job, TokenRange rows, int expert = 0) {
   __shared__ float scratch[kInputThreads / kWarpThreads];
   const InputTeam team{.thread = static_cast<int>(threadIdx.x), .barrier = 0, .scratch = scratch};
+  const auto calibrated = [&](int /*row*/) { return job.nvfp4_scale; };
   if (job.given_scales.data != nullptr) {
     widen_mxfp8(job, rows, expert);
   } else if (job.precision == Precision::kFP8) {
-    RowQuantizer<Precision::kFP8, InputTeam>::run(job, rows, 0, team);
+    RowQuantizer<Precision::kFP8, InputTeam>::run(job, rows, calibrated, team);
   } else if (job.precision == Precision::kMXFP8) {
-    RowQuantizer<Precision::kMXFP8, InputTeam>::run(job, rows, 0, team);
+    RowQuantizer<Precision::kMXFP8, InputTeam>::run(job, rows, calibrated, team);
   } else {
-    RowQuantizer<Precision::kNVFP4, InputTeam>::run(job, rows, job.nvfp4_scale, team);
+    RowQuantizer<Precision::kNVFP4, InputTeam>::run(job, rows, calibrated, team);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "backend/backend.hpp"
+#include "cuda/experts/few_params.hpp"
 #include "cuda/experts/params.hpp"
 
 namespace moefuse::cuda {
@@ -23,6 +24,7 @@ struct BankKernels {
   CodecShape shape;
   ExpertsKernel whole;
   ExpertsKernel paired;  // absent for some
+  void (*few)(FewParams);
   void (*pack)(PackParams);
 };
 

@@ -236,7 +236,7 @@ class MainLoop {
 #pragma unroll 1
         for (int step = 0; step < kUnitSteps; ++step) {
           std::uint32_t weights[4];
-          const float2 factors = Codec::decode_step(unit.weights, thread_, step, weights);
+          const float2 factors = Codec::decode_step(Codec::load(unit.weights, thread_), step, weights);
           issue<1>(part, &weights, unit.tokens + (2 * step), false);
           wgmma_wait<0>();
           add_part(part, factors, token_scales, sums);

@@ -29,7 +29,7 @@ struct QuantizeJob {
 // The token side of a matrix product.
 struct Operand {
   const std::byte* data = nullptr;
-  std::uint32_t stride = 0;  // in units of 16 bytes, which keeps a row's offset in one register
+  std::int64_t stride = 0;  // in chunks of 16 bytes
   int row_bytes = 0;         // what lies beyond counts as zero
   // Of input that came in FP8: one per row and unit. outer_stride is added once per expert, for inputs laid out by
   // expert.
@@ -59,16 +59,36 @@ struct ExpertsParams {
   bool shares_sms = false;    // the next kernel may take multiprocessors as this one leaves them
 };
 
+// Which ids a bank holds, and how it weights them.
+struct BankRouting {
+  int experts = 0;
+  int first_expert = 0;
+  const std::int32_t* expert_map = nullptr;
+  int map_size = 0;
+  bool weights_on_input = false;
+  const float* shared_weights = nullptr;
+};
+
+// A token has a term for each of its routes, then one for each shared bank.
+struct Routing {
+  Strided ids;
+  Strided weights;
+  int tokens = 0;
+  int top_k = 0;
+  int terms_per_token = 0;
+  std::uint32_t per_token_reciprocal = 0;  // 2^31 / terms_per_token, rounded up
+  float scale = 1;
+  int routed_banks = 0;
+  BankRouting banks[kMaxBanks];  // routed banks first
+
+  [[nodiscard]] MOEFUSE_HD int terms() const { return tokens * terms_per_token; }
+};
+
 struct BankPlan {
   ScheduleRules rules;
   int experts = 0;
   int first_counter = 0;  // the banks' experts are counted in one array
-  int first_expert = 0;
-  const std::int32_t* expert_map = nullptr;
-  int map_size = 0;
-  const float* shared_weights = nullptr;
-  bool weights_on_input = false;
-  int first_row = 0;  // the sorted row that the bank's blocks count from
+  int first_row = 0;      // the sorted row that the bank's blocks count from
   WorkQueue* queue = nullptr;
   Block* blocks = nullptr;
   int max_blocks = 0;
@@ -85,32 +105,24 @@ struct InputJobs {
   int count = 0;
 };
 
-// One term of a token's sum. A token has one for each of its routes, then one for each shared bank.
+// One term of a token's sum, for the combine.
 struct alignas(8) Term {
   int row;  // sorted; -1 when no bank holds the route
   float weight;
 };
 
 struct PlanParams {
-  Strided ids;
-  Strided weights;
-  int tokens = 0;
-  int top_k = 0;
-  float scale = 1;
-  BankPlan banks[kMaxBanks];  // routed banks first
+  Routing routing;
+  BankPlan banks[kMaxBanks];
   int bank_count = 0;
-  int routed_banks = 0;
   int counters = 0;
-  int slices = 0;  // thread blocks that sort; the rest run the input jobs
-  std::uint32_t per_token_reciprocal = 0;
+  int slices = 0;               // thread blocks that sort; the rest run the input jobs
   int* slice_counts = nullptr;  // [slices, counters]
   Term* terms = nullptr;
   int* row_tokens = nullptr;
   float* row_weights = nullptr;  // written for banks that weight their input
   InputJobs inputs;
   int input_rows = 0;  // per thread block
-
-  [[nodiscard]] MOEFUSE_HD int terms_per_token() const { return top_k + bank_count - routed_banks; }
 };
 
 struct GroupedPlanParams {

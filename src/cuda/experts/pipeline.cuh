@@ -22,7 +22,6 @@ inline constexpr int kConsumerBarrier = 1;  // for sync_threads
 // Four wgmma slots (two warpgroups, two each) share a tile. With fewer than four strips they take turns along K.
 struct Tile {
   Phase phase;
-  bool starts_item;  // its inputs may not be ready
   int block;
   int expert;
   int row;

@@ -8,8 +8,8 @@
 
 #include "cuda/experts/input_jobs.cuh"
 #include "cuda/experts/kernels.hpp"
+#include "cuda/experts/routes.cuh"
 #include "cuda/runtime.hpp"
-#include "formats/route_slots.hpp"
 
 namespace moefuse::cuda {
 namespace {
@@ -25,36 +25,8 @@ MOEFUSE_DEVICE void join_stream() {
   cudaGridDependencySynchronize();
 }
 
-// A term, and where it goes.
-struct Route {
-  int token = 0;
-  int bank = -1;  // none
-  int counter = 0;
-  float weight = 0;
-};
-
-MOEFUSE_DEVICE Route find_route(const PlanParams& params, int term) {
-  const int token = static_cast<int>(__umulhi(2 * term, params.per_token_reciprocal));
-  const int slot = term - (token * params.terms_per_token());
-  if (slot >= params.top_k) {
-    const int index = params.routed_banks + slot - params.top_k;
-    const BankPlan& bank = params.banks[index];
-    const float weight = bank.shared_weights == nullptr ? 1 : bank.shared_weights[token];
-    return {.token = token, .bank = index, .counter = bank.first_counter, .weight = weight};
-  }
-  const std::int64_t id = formats::route_id(params.ids, params.weights, token, slot);
-  const float weight = formats::route_weight(params.ids, params.weights, token, slot);
-#pragma unroll 1
-  for (int index = 0; index < params.routed_banks && id >= 0; ++index) {
-    const BankPlan& bank = params.banks[index];
-    std::int64_t expert = id - bank.first_expert;
-    if (bank.expert_map != nullptr) expert = id < bank.map_size ? bank.expert_map[id] : -1;
-    if (expert >= 0 && expert < bank.experts) {
-      return {
-          .token = token, .bank = index, .counter = bank.first_counter + static_cast<int>(expert), .weight = weight};
-    }
-  }
-  return {};
+MOEFUSE_DEVICE int counter_of(const PlanParams& params, const Route& route) {
+  return params.banks[route.bank].first_counter + route.expert;
 }
 
 // A thread's terms. Both passes visit them, and the first is kept in between: most threads have no other.
@@ -62,19 +34,19 @@ class OwnTerms {
  public:
   MOEFUSE_DEVICE explicit OwnTerms(const PlanParams& params)
       : params_(params), first_((static_cast<int>(blockIdx.x) * kThreads) + thread_index()) {
-    if (first_ < end()) kept_ = find_route(params, first_);
+    if (first_ < end()) kept_ = find_route(params.routing, first_);
   }
 
   template <class Visit>
   MOEFUSE_DEVICE void for_each(Visit visit) const {
 #pragma unroll 1
     for (int term = first_; term < end(); term += params_.slices * kThreads) {
-      visit(term, term == first_ ? kept_ : find_route(params_, term));
+      visit(term, term == first_ ? kept_ : find_route(params_.routing, term));
     }
   }
 
  private:
-  [[nodiscard]] MOEFUSE_DEVICE int end() const { return params_.tokens * params_.terms_per_token(); }
+  [[nodiscard]] MOEFUSE_DEVICE int end() const { return params_.routing.terms(); }
 
   const PlanParams& params_;
   int first_;
@@ -86,9 +58,9 @@ MOEFUSE_DEVICE void clear_counters(int* counters, int count) {
   __syncthreads();
 }
 
-MOEFUSE_DEVICE void count_terms(const OwnTerms& terms, int* counters) {
+MOEFUSE_DEVICE void count_terms(const PlanParams& params, const OwnTerms& terms, int* counters) {
   terms.for_each([&](int /*term*/, const Route& route) {
-    if (route.bank >= 0) atomicAdd(counters + route.counter, 1);
+    if (route.bank >= 0) atomicAdd(counters + counter_of(params, route), 1);
   });
   __syncthreads();
 }
@@ -187,12 +159,10 @@ MOEFUSE_DEVICE void place_terms(const PlanParams& params, const OwnTerms& terms,
       params.terms[term] = {.row = -1, .weight = 0};
       return;
     }
-    const int row = atomicAdd(next_rows + route.counter, 1);
-    const bool on_input = params.banks[route.bank].weights_on_input;
-    const float scale = route.bank < params.routed_banks ? params.scale : 1;
+    const int row = atomicAdd(next_rows + counter_of(params, route), 1);
     params.row_tokens[row] = route.token;
-    if (on_input) params.row_weights[row] = route.weight;
-    params.terms[term] = {.row = row, .weight = on_input ? scale : scale * route.weight};
+    if (params.routing.banks[route.bank].weights_on_input) params.row_weights[row] = route.weight;
+    params.terms[term] = {.row = row, .weight = output_weight(params.routing, route)};
   });
 }
 
@@ -201,7 +171,7 @@ __global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__
   extern __shared__ int counters[];
   clear_counters(counters, params.counters);
   join_stream();
-  count_terms(OwnTerms(params), counters);
+  count_terms(params, OwnTerms(params), counters);
   for (int i = thread_index(); i < params.counters; i += kThreads) {
     params.slice_counts[(blockIdx.x * params.counters) + i] = counters[i];
   }
@@ -215,7 +185,7 @@ __global__ void __launch_bounds__(kThreads, 2) plan_kernel(const __grid_constant
 #pragma unroll 1
     for (int job = 0; job < params.inputs.count; ++job) {
       run_input_job(params.inputs.jobs[job],
-                    {.first = first, .count = std::min(params.input_rows, params.tokens - first)});
+                    {.first = first, .count = std::min(params.input_rows, params.routing.tokens - first)});
     }
     return;
   }
@@ -223,7 +193,7 @@ __global__ void __launch_bounds__(kThreads, 2) plan_kernel(const __grid_constant
   clear_counters(counters, params.counters);
   join_stream();
   const OwnTerms terms(params);
-  if (params.slices == 1) count_terms(terms, counters);
+  if (params.slices == 1) count_terms(params, terms, counters);
   int row = 0;
 #pragma unroll 1
   for (int bank = 0; bank < params.bank_count; ++bank) {
@@ -268,16 +238,14 @@ __global__ void __launch_bounds__(kThreads, 2) grouped_plan_kernel(const __grid_
 int sort_slices(int terms) { return terms <= 2 * kThreads ? 1 : std::min(ceil_div(terms, kThreads), kMaxSlices); }
 
 void launch_plan(PlanParams params, Stream stream) {
-  // Exact for the fewer than 2^25 terms of a call.
-  params.per_token_reciprocal = ((1U << 31) / params.terms_per_token()) + 1;
   Grid grid{.blocks = static_cast<unsigned>(params.slices),
             .threads = kThreads,
             .shared_bytes = sizeof(int) * params.counters,
             .dependent = true};
   if (params.slices > 1) launch(count_kernel, grid, stream, params);
   if (params.inputs.count > 0) {
-    params.input_rows = input_rows_per_block(params.inputs.jobs[0].cols, params.tokens);
-    grid.blocks.x += ceil_div(params.tokens, params.input_rows);
+    params.input_rows = input_rows_per_block(params.inputs.jobs[0].cols, params.routing.tokens);
+    grid.blocks.x += ceil_div(params.routing.tokens, params.input_rows);
   }
   launch(plan_kernel, grid, stream, params);
 }

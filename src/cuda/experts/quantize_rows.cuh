@@ -76,13 +76,15 @@ MOEFUSE_DEVICE void store_bf16_chunk(const QuantizeJob& job, int row, int index,
 template <Precision kPrecision, class Team>
 class RowQuantizer {
  public:
-  // `nvfp4_scale` is the calibrated one, or 0.
-  static MOEFUSE_DEVICE void run(const QuantizeJob& job, TokenRange rows, float nvfp4_scale, Team team) {
+  // `calibrated(row)` is NVFP4's calibrated scale, or 0.
+  template <class Calibrated>
+  static MOEFUSE_DEVICE void run(const QuantizeJob& job, TokenRange rows, Calibrated calibrated, Team team) {
     const int chunks = ceil_div(job.cols, Chunk::kValues);
     const int spread = std::min(log2_ceil(chunks), log2_ceil(Team::kThreads) - log2_ceil(rows.count));
     const int shift = std::max({log2_ceil(ceil_div(chunks, kHeld)), spread, 1});
     for (int first = 0; first < rows.count; first += Team::kThreads >> shift) {
       const int own = first + (team.thread >> shift);
+      const float nvfp4_scale = kPrecision == Precision::kNVFP4 && own < rows.count ? calibrated(rows.first + own) : 0;
       RowQuantizer(job, team, 1 << shift, rows.first + own, own < rows.count).round_row(nvfp4_scale);
     }
   }

@@ -50,7 +50,6 @@ class WeightLoader {
   MOEFUSE_DEVICE void load_item(const Item& item) {
     const auto block = std::bit_cast<Block>(__ldca(reinterpret_cast<const int4*>(params_.blocks + item.block)));
     Tile tile{.phase = item.phase,
-              .starts_item = true,
               .block = item.block,
               .expert = block.expert,
               .row = block.row,
@@ -71,7 +70,6 @@ class WeightLoader {
       tile.strips = std::min(int{kTileStrips}, left);
       load_row_data(tile, describe(tile));
       load_tile(tile, left <= kTileStrips);
-      tile.starts_item = false;
     }
   }
 

@@ -99,11 +99,10 @@ struct Mxfp4Fp8Codec : CodecDefaults<DType::kE4M3> {
   }
 
   // The exact path: one step, unfolded. Returns the factors that its two rows' sums still need.
-  static MOEFUSE_HD float2 decode_step(const std::byte* unit, int t, int step, std::uint32_t (&out)[4]) {
+  static MOEFUSE_HD float2 decode_step(const Loaded& loaded, int step, std::uint32_t (&out)[4]) {
     const auto factor = [&](int half) {
-      decode_row(element_at<std::uint32_t>(unit, (kUnitSteps * ((128 * half) + t)) + step), 0, half, out);
-      const std::uint32_t drop = element_at<std::uint8_t>(unit + kCodeBytes, (t / 4 * 8) + (2 * step) + half);
-      return formats::float_from((127 - drop) << 23);
+      decode_row(word_of(loaded.codes[half], step), 0, half, out);
+      return formats::float_from((127 - loaded.drop(step, half)) << 23);
     };
     return {factor(0), factor(1)};
   }
