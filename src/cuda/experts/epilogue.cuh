@@ -2,7 +2,6 @@
 // the registers. The packed order of the rows makes each thread's channels adjacent, so nothing is transposed.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
 
 #include "cuda/experts/activations.cuh"
@@ -78,7 +77,7 @@ class Epilogue {
 
   template <class Function>
   MOEFUSE_DEVICE void store(Function function) const {
-    constexpr bool kGated = std::invocable<Function, float, float>;
+    constexpr bool kGated = requires(float gate, float up) { function(gate, up); };
     const int quad = thread_ / 4;
     const int channel = channel_of(kGated, slot_.tile.first_strip + strip_, quad, 0);
     const int live_tokens = channel < product_.out_cols ? tokens_ - first_token() : 0;

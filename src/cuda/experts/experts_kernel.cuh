@@ -1,5 +1,8 @@
-// The persistent kernel that runs one bank: a thread block per multiprocessor, split into roles by warp.
+// The persistent kernel that runs one bank: a thread block per multiprocessor, or a pair, split into roles by warp.
 #pragma once
+
+#include <cstddef>
+#include <cstdint>
 
 #include "cuda/experts/epilogue.cuh"
 #include "cuda/experts/main_loop.cuh"
@@ -15,7 +18,8 @@ MOEFUSE_DEVICE void quantize_tile(const ExpertsParams& params, SharedMemory<Code
   if constexpr (Codec::kRounded != Precision::kBF16) {
     TokenRange rows = split_tokens(slot.tile.tokens, shared.schedule.quantize_items(), slot.tile.first_strip);
     rows.first += slot.tile.row;
-    using Consumers = Team<kConsumerThreads, kMaxWidth + 128>;  // a shard's padding adds to the limit
+    constexpr int kLongestRow = kMaxWidth + 128;  // the limit on I, and the padding ahead of an FP8 shard
+    using Consumers = Team<kConsumerThreads, kLongestRow>;
     const Consumers team{.thread = thread_index(), .barrier = kConsumerBarrier, .scratch = shared.row_maxima};
     if (rows.count > 0) {
       RowQuantizer<Codec::kRounded, Consumers>::run(params.intermediate, rows, [&](int /*row*/) { return slot.header.down_input_scale; }, team);
@@ -36,7 +40,7 @@ MOEFUSE_DEVICE void compute_tile(const ExpertsParams& params, Consumer<Codec>& c
                                  std::uint32_t parity) {
   const Tile& tile = slot.tile;
   const Product& product = params.products[tile.projection()];
-  if constexpr (Codec::kMaxFoldedDrop > 0) slot.row_data.wait(parity);
+  if constexpr (Codec::kMaxFoldedDrop > 0) slot.row_data.wait(parity);  // the header picks the loop
   const TileShape shape{
       .tokens = warp_uniform(tile.tokens),
       .units = warp_uniform(product.weights.units),
@@ -65,6 +69,7 @@ MOEFUSE_DEVICE void compute_tile(const ExpertsParams& params, Consumer<Codec>& c
   }
 }
 
+// The consumers' role.
 template <class Codec>
 MOEFUSE_DEVICE void consume_tiles(const ExpertsParams& params, Consumer<Codec> consumer) {
   for (SlotCursor cursor; consumer.shared.has_tile(cursor); cursor.advance()) {

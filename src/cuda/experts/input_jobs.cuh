@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdint>
 
 #include "cuda/experts/quantize_rows.cuh"
 #include "formats/strided.hpp"

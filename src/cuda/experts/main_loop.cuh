@@ -34,11 +34,11 @@ struct TileShape {
   int units;
   int ways;
   bool token_scales;  // the input came in FP8, with a scale for each unit
-  bool unfoldable;
+  bool unfoldable;    // see ExpertHeader
 };
 
-// Walks a tile's stages a step at a time. A step is one unit for each of the warpgroup's two slots: of two strips or,
-// when kWays slots share a strip, the next two of one.
+// Walks a tile's stages a step at a time. A step is one unit for each of the warpgroup's two wgmma slots: of two
+// strips or, when kWays slots share a strip, the next two of one.
 template <class Codec, int kWidth, int kWays>
 class StepCursor {
  public:
@@ -95,7 +95,7 @@ class StepCursor {
   Consumer<Codec>& consumer_;
   int left_;          // units of the strip, from this step on
   int position_ = 0;  // units into the stage
-  int passed_ = -1;
+  int passed_ = -1;   // the stage that the last advance left, if it left one
 };
 
 template <class Codec, int kWidth, int kWays>

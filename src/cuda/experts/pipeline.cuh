@@ -1,5 +1,5 @@
 // The experts kernel's shared memory: a ring of stages that hold weights and tokens, and a ring of slots that describe
-// tiles. Every role walks both rings in the same order, each with a cursor of its own.
+// tiles. The roles walk them in the same order, each with cursors of its own.
 #pragma once
 
 #include <algorithm>
@@ -28,7 +28,7 @@ struct Tile {
   int tokens;
   int first_strip;  // for a quantize tile, its share of the block
   int strips;       // that exist: fewer than the tile's at a matrix's edge
-  int ways;         // slots per strip: 1, 2 or 4
+  int ways;         // wgmma slots per strip: 1, 2 or 4
   int stage_units;  // per strip; a multiple of `ways`
 
   [[nodiscard]] MOEFUSE_DEVICE Projection projection() const { return phase == Phase::kGateUp ? kGateUp : kDown; }
@@ -73,13 +73,14 @@ struct StageLayout {
   static MOEFUSE_DEVICE int scale_position(int token) { return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2; }
 };
 
-template <int kMaxWidth>
+// A tile, and all that its epilogue needs.
+template <int kMaxTokens>
 struct TileSlot {
   alignas(16) ExpertHeader header;
   alignas(16) float row_scales[kTileStrips * kStripRows];
   alignas(16) float row_biases[kTileStrips * kStripRows];
-  alignas(16) float source_factors[kMaxWidth];
-  alignas(16) float sorted_factors[kMaxWidth];
+  alignas(16) float source_factors[kMaxTokens];
+  alignas(16) float sorted_factors[kMaxTokens];
   Tile tile;
   Barrier described;     // weight loader -> all: `tile` is written
   Barrier row_data;      // bulk copies -> consumers: the header and the rows' scales and biases have landed
@@ -114,11 +115,11 @@ struct SharedMemory {
 
   std::byte stages[Layout::kStages][Layout::kBytes];  // first, since the swizzle needs multiples of 1024
   Slot slots[kSlots];
-  float partial_sums[max_tokens_for(1) / 2][kWarpgroupThreads];
-  float row_maxima[kConsumerWarps];
+  float partial_sums[max_tokens_for(1) / 2][kWarpgroupThreads];  // the second warpgroup's, in a one-strip tile
+  float row_maxima[kConsumerWarps];                              // a quantize tile's scratch
   Schedule schedule;
-  Barrier full[Layout::kStages];
-  Barrier empty[Layout::kStages];
+  Barrier full[Layout::kStages];   // loaders -> consumers
+  Barrier empty[Layout::kStages];  // consumers -> loaders
 
   MOEFUSE_DEVICE void init_barriers(int thread) {
     if (thread < Layout::kStages) {

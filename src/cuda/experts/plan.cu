@@ -4,6 +4,7 @@
 // Rows of one expert come in whatever order the atomics give. No result depends on it: a token's sums are computed the
 // same way in any column of any tile.
 #include <algorithm>
+#include <cstdint>
 #include <cub/warp/warp_scan.cuh>
 
 #include "cuda/experts/input_jobs.cuh"

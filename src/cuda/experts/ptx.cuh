@@ -7,6 +7,11 @@
 
 #define MOEFUSE_DEVICE __device__ __forceinline__
 
+#ifdef __CUDA__  // clang, for clang-tidy: its CUDA headers lack this load
+template <class T>
+__device__ T __ldca(const T* from);  // NOLINT(readability-identifier-naming): CUDA's name
+#endif
+
 namespace moefuse::cuda {
 
 namespace ptx = ::cuda::ptx;
@@ -95,7 +100,7 @@ MOEFUSE_DEVICE void prefetch_bulk(const void* address, int bytes) {
 // An L2 policy. Data that is read once should not push out data that will be read again.
 MOEFUSE_DEVICE std::uint64_t cache_policy(bool read_once) {
   std::uint64_t policy = 0;
-  if (read_once) {
+  if (read_once) {  // NOLINT(bugprone-branch-clone): the check does not compare the instructions
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   } else {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));

@@ -5,6 +5,7 @@
 #include <cuda_fp8.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 
 #include "cuda/experts/pairs.cuh"
@@ -90,7 +91,7 @@ class RowQuantizer {
   }
 
  private:
-  static constexpr int kHeld = ceil_div(Team::kMaxCols, Team::kThreads* Chunk::kValues);
+  static constexpr int kHeld = ceil_div(Team::kMaxCols / Chunk::kValues, Team::kThreads);  // chunks a thread, at most
 
   static MOEFUSE_DEVICE int log2_ceil(int value) { return 32 - __clz(value - 1); }
 

@@ -4,6 +4,9 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
 
 #include "cuda/experts/pipeline.cuh"
 
@@ -117,9 +120,10 @@ class WeightLoader {
     const std::byte* weights =
         params_.packed + warp_uniform((tile.expert * params_.packed_stride) + matrix.units_offset +
                                       (std::int64_t{tile.first_strip} * strip_bytes));
-    // Slots that run past the end of K multiply zero tokens. They get the strip's first units again, since stale bytes
-    // could decode to NaN.
+    // The wgmma slots that run past the end of K multiply zero tokens. They get the strip's first units again, since
+    // stale bytes could decode to NaN.
     const int filler = warp_uniform((-matrix.units & (tile.ways - 1)) * Codec::kUnitBytes);
+    // The next ticket is drawn with the stage that holds this byte of the strip.
     const int claim_after = warp_uniform(ends_item ? std::max(0, strip_bytes - (kClaimAhead * stage_bytes) - 1) : -1);
     const std::uint64_t policy = cache_policy(read_once_);
     if (warp_uniform(tile.phase != Phase::kGateUp) != 0) ramping_ = false;  // its stages may wait for others

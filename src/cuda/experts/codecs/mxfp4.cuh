@@ -2,6 +2,10 @@
 // "drop": how many binades its own scale lies below that.
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
 #include "cuda/experts/codecs/e2m1.cuh"
 #include "formats/mxfp4.hpp"
 
