@@ -7,7 +7,6 @@
 #pragma once
 
 #include <algorithm>
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
 
@@ -157,8 +156,7 @@ class FewRoutes {
   // A band's bytes are scattered over its strip's units, so each band asks for one contiguous quarter of them.
   MOEFUSE_DEVICE void prefetch(Position& at) const {
     if (at.piece >= params_.pieces) return;
-    constexpr int kQuarter = kPieceBytes / kStripBands;
-    static_assert(kQuarter % 16 == 0);
+    constexpr int kQuarter = round_up(kPieceBytes / kStripBands, 16);
     const BandItem own = item(at.item);
     const int offset = (at.piece * kPieceBytes) + (own.band % kStripBands * kQuarter);
     const int bytes = std::min(int{kQuarter}, (params_.units * Codec::kUnitBytes) - offset);
@@ -269,8 +267,8 @@ class FewRoutes {
     const int first = channel(matrix.gated, own.band, quad, 0);
     if (first >= params_.out_cols) return;
     auto* out = static_cast<std::uint16_t*>(params_.out.data) + (own.route * params_.out.stride) + first;
-    with_activation(params_.activation, header, [&]<class Function>(Function function) {
-      if constexpr (std::invocable<Function, float, float>) {
+    with_activation(params_.activation, header, [&](auto function) {
+      if constexpr (requires(float gate, float up) { function(gate, up); }) {
         *out = static_cast<std::uint16_t>(pack_pair<Codec::kRowType>(function(values.x, values.y), 0));
       } else {
         *reinterpret_cast<std::uint32_t*>(out) = pack_pair<Codec::kRowType>(function(values.x), function(values.y));

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/experts/experts_kernel.cuh"
-#include "cuda/experts/few_kernel.cuh"
 #include "cuda/experts/kernels.hpp"
 #include "cuda/experts/pack_kernel.cuh"
 
@@ -24,7 +23,6 @@ const BankKernels& kernels_of() {
   static const BankKernels kKernels = [] {
     BankKernels kernels{.shape = {.unit_cols = Codec::kUnitCols, .unit_bytes = Codec::kUnitBytes},
                         .whole = experts_kernel_of<Codec>(),
-                        .few = few_kernel<Codec>,
                         .pack = pack_kernel<Codec>};
     if constexpr (Codec::kGainsFromPairing) kernels.paired = experts_kernel_of<Paired<Codec>>();
     return kernels;

@@ -4,7 +4,6 @@
 #include <cstddef>
 
 #include "backend/backend.hpp"
-#include "cuda/experts/few_params.hpp"
 #include "cuda/experts/params.hpp"
 
 namespace moefuse::cuda {
@@ -24,7 +23,6 @@ struct BankKernels {
   CodecShape shape;
   ExpertsKernel whole;
   ExpertsKernel paired;  // absent for some
-  void (*few)(FewParams);
   void (*pack)(PackParams);
 };
 

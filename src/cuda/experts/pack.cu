@@ -1,8 +1,6 @@
 // Chooses a bank's codec, and packs its weights with it.
 #include <cstddef>
 #include <cstdint>
-#include <stdexcept>
-#include <tuple>
 
 #include "cuda/experts/codecs/list.cuh"
 #include "cuda/experts/kernels.hpp"
@@ -39,24 +37,10 @@ void clear_padding(const backend::PackCall& call, const PackedLayout& layout, co
   }
 }
 
-template <class Codec>
-bool runs(const ExpertsConfig& config) {
-  return Codec::Traits::kFormat == config.format &&
-         (Codec::kOperand == DType::kE4M3) == (config.precision() == Precision::kFP8);
-}
-
-template <class... Codec>
-const BankKernels& find_kernels(const ExpertsConfig& config, const std::tuple<Codec...>* /*list*/) {
-  const BankKernels* found = nullptr;
-  ((found = runs<Codec>(config) ? &kernels_of<Codec>() : found), ...);
-  if (found == nullptr) throw std::logic_error("no codec runs this format in this precision");
-  return *found;
-}
-
 }  // namespace
 
 const BankKernels& kernels_for(const ExpertsConfig& config) {
-  return find_kernels(config, static_cast<const Codecs*>(nullptr));
+  return with_codec(config, []<class Codec>(Codec /*codec*/) -> const BankKernels& { return kernels_of<Codec>(); });
 }
 
 void launch_pack(const backend::PackCall& call, Stream stream) {

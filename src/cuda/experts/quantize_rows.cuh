@@ -72,7 +72,7 @@ MOEFUSE_DEVICE void store_bf16_chunk(const QuantizeJob& job, int row, int index,
   to[1] = pack_eight<DType::kBF16>(values + 8);
 }
 
-// A power of two of neighbouring threads share a row, and hold all of it in their registers while they agree on its
+// A power of two of neighbouring threads share a row, and have all of it at hand while they agree on its
 // scale. Few rows are spread thinly, to finish soon; many are packed densely, to have many loads in flight.
 template <Precision kPrecision, class Team>
 class RowQuantizer {
@@ -109,23 +109,30 @@ class RowQuantizer {
   [[nodiscard]] MOEFUSE_DEVICE bool holds(int i) const { return index(i) * Chunk::kValues < cols_; }
 
   MOEFUSE_DEVICE void round_row(float nvfp4_scale) const {
-    Chunk chunks[kHeld];
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) chunks[i] = Chunk::load(in_, cols_, index(i));
-    __nv_bfloat162 top = {};
-#pragma unroll
-    for (int i = 0; i < kHeld && any_lane_holds(i); ++i) top = chunks[i].raise(top);
-    const float amax = row_max(larger_half(top));
-
-    float scale = 1;
-    if (kPrecision == Precision::kFP8) scale = formats::fp8_activation_scale(amax, job_.power_of_two_scales);
-    if (kPrecision == Precision::kNVFP4) scale = nvfp4_scale == 0 ? formats::nvfp4_row_scale(amax) : nvfp4_scale;
-    if (lane_ == 0 && cols_ > 0) job_.scales[row_] = scale;
     if constexpr (kPrecision == Precision::kFP8) {
+      Chunk chunks[kHeld];
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) chunks[i] = Chunk::load(in_, cols_, index(i));
+      __nv_bfloat162 top = {};
+#pragma unroll
+      for (int i = 0; i < kHeld && any_lane_holds(i); ++i) top = chunks[i].raise(top);
+      const float scale = formats::fp8_activation_scale(row_max(larger_half(top)), job_.power_of_two_scales);
+      write_scale(scale);
       write_fp8(chunks, __frcp_rn(scale));
     } else {
+      // Rounding by groups is too long to unroll, so it reads the chunks again, from L1.
+      __nv_bfloat162 top = {};
+#pragma unroll 4
+      for (int i = 0; any_lane_holds(i); ++i) top = Chunk::load(in_, cols_, index(i)).raise(top);
+      const float amax = row_max(larger_half(top));
+      const float scale = nvfp4_scale == 0 ? formats::nvfp4_row_scale(amax) : nvfp4_scale;
+      write_scale(kPrecision == Precision::kNVFP4 ? scale : 1);
       write_groups(scale);
     }
+  }
+
+  MOEFUSE_DEVICE void write_scale(float scale) const {
+    if (lane_ == 0 && cols_ > 0) job_.scales[row_] = scale;
   }
 
   [[nodiscard]] MOEFUSE_DEVICE float row_max(float own) const {
@@ -152,7 +159,6 @@ class RowQuantizer {
     }
   }
 
-  // This code is too long to unroll, so it reads the chunks again, from L1.
   MOEFUSE_DEVICE void write_groups(float row_scale) const {
 #pragma unroll 1
     for (int i = 0; any_lane_holds(i); ++i) {

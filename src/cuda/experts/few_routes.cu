@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <span>
 
+#include "cuda/experts/codecs/list.cuh"
+#include "cuda/experts/few_kernel.cuh"
 #include "cuda/experts/kernels.hpp"
 #include "cuda/experts/workspace.hpp"
 #include "cuda/runtime.hpp"
@@ -107,7 +109,7 @@ bool run_few_routes(const backend::ForwardCall& call, const Routing& routing, in
                       .threads = kFewThreads,
                       .shared_bytes = static_cast<std::size_t>(params.shared_bytes()),
                       .dependent = true};
-      launch(kernels_for(call.banks()[bank].config).few, grid, stream, params);
+      with_codec(call.banks()[bank].config, [&]<class Codec>(Codec /*codec*/) { launch(few_kernel<Codec>, grid, stream, params); });
     }
   }
   return true;
