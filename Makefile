@@ -14,7 +14,7 @@ python_path = $(shell $(PYTHON) -c 'import sys; print(sys.executable)')
 python_group = $(if $(filter $(VENV)/%,$(PYTHON)),$(VENV)/.$(1),$(VENV)/.tools)
 
 .PHONY: command demo test test-cpp test-python test-wheel configure-python lint lint-format lint-python lint-tidy \
-        format sanitize fuzz clean
+        format sanitize fuzz clean test-vllm test-sglang
 .NOTPARALLEL:  # the targets share a build folder, in which Ninja runs the jobs
 
 command: $(VENV)/.tools
@@ -40,6 +40,19 @@ test-python: configure-python
 
 test-wheel: PYTEST_FLAGS = -m wheel
 test-wheel: test-python
+
+# Each host pins its own torch, so each has its own environment. Installing moefuse there adds the entry points.
+HOSTS ?= $(VENV)/hosts
+test-vllm test-sglang: test-%: $(HOSTS)/%/.installed
+	$(HOSTS)/$*/bin/python -m pip install --quiet --no-deps . \
+	  -Cbuild-dir=$(BUILD)-hosts -Ccmake.define.MOEFUSE_CUDA=OFF
+	$(HOSTS)/$*/bin/python -m pytest tests/hosts/test_$*.py $(PYTEST_FLAGS)
+
+$(HOSTS)/%/.installed: pyproject.toml | $(VENV)/.tools
+	$(VENV)/bin/python -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(@D)/bin/python -m pip install --group $*
+	touch $@
 
 lint: lint-format lint-python lint-tidy
 
@@ -68,7 +81,7 @@ fuzz: command
 	tests/fuzz/run $(BUILD)
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-fuzz
+	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-fuzz $(BUILD)-hosts
 
 $(VENV)/.tools:
 	.ci/install-packages g++ python3-dev python3-venv || echo "Going on with the compiler and the Python that are here."
