@@ -31,7 +31,8 @@ class Epilogue {
     if (product_.tokens.source_factors != nullptr) scale_tokens(slot_.source_factors);
     if (product_.tokens.sorted_factors != nullptr) scale_tokens(slot_.sorted_factors);
     if (slot_.tile.phase == Phase::kDown) return store(Identity{});
-    with_activation(params_.activation, slot_.header, [&](auto function) __attribute__((always_inline)) { store(function); });
+    with_activation(params_.activation, slot_.header,
+                    [&](auto function) __attribute__((always_inline)) { store(function); });
   }
 
  private:

@@ -22,7 +22,8 @@ MOEFUSE_DEVICE void quantize_tile(const ExpertsParams& params, SharedMemory<Code
     using Consumers = Team<kConsumerThreads, kLongestRow>;
     const Consumers team{.thread = thread_index(), .barrier = kConsumerBarrier, .scratch = shared.row_maxima};
     if (rows.count > 0) {
-      RowQuantizer<Codec::kRounded, Consumers>::run(params.intermediate, rows, [&](int /*row*/) { return slot.header.down_input_scale; }, team);
+      RowQuantizer<Codec::kRounded, Consumers>::run(
+          params.intermediate, rows, [&](int /*row*/) { return slot.header.down_input_scale; }, team);
     }
   }
 }

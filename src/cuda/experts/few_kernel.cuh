@@ -1,6 +1,6 @@
 // The kernel for a few routes, such as one token's. Such a call is a chain of latencies, so this one has the fewest
 // links: no plan, no queue, no staging of weights and no combine. It runs twice, for gate/up and for down, and the
-// second launch fetches its weights while the first computes.
+// second launch gets ready while the first computes.
 //
 // Every route is a matrix-vector product of its own. A thread block takes an even share of all their bands, and its
 // warps read pieces of those straight into registers, with the codecs and the packed layout of the main kernel.
@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/experts/activations.cuh"
 #include "cuda/experts/few_params.hpp"
@@ -18,6 +19,18 @@
 #include "formats/strided.hpp"
 
 namespace moefuse::cuda {
+
+// Weights are read once, and should not push the code, the ids and the tokens out of L2.
+struct ReadOnce {
+  template <class T>
+  static MOEFUSE_HD T at(const std::byte* array, int index) {
+#ifdef __CUDA_ARCH__
+    return __ldcs(reinterpret_cast<const T*>(array) + index);
+#else
+    return element_at<T>(array, index);
+#endif
+  }
+};
 
 // The routes that the bank holds, in the order of their terms.
 struct LiveRoutes {
@@ -64,16 +77,18 @@ class FewRoutes {
     list_items();
     __syncthreads();
 
-    Position ahead = first_piece();
-    for (int i = 0; i * kPieceBytes < params_.ahead; ++i) prefetch(ahead);
+    Position at = first_piece();
+    Piece piece;
+    if (at.piece < params_.pieces) {
+      const Source source = source_of(at);
+#pragma unroll
+      for (int i = 0; i < kPieceUnits; ++i) fetch(source, i, piece[i]);
+    }
     if (down_) cudaGridDependencySynchronize();
     load_rows();
     __syncthreads();
 
-    for (Position at = first_piece(); at.piece < params_.pieces; advance(at)) {
-      if (params_.ahead) prefetch(ahead);
-      multiply(at);
-    }
+    while (at.piece < params_.pieces) multiply(at, piece);
     __syncthreads();
     for (int i = thread(); i < item_count_ * kBandQuads; i += kFewThreads) finish(i / kBandQuads, i % kBandQuads);
     if (!down_) return;
@@ -85,7 +100,13 @@ class FewRoutes {
   using Loaded = decltype(Codec::load(nullptr, 0));
   static constexpr int kWarps = kFewThreads / kWarpThreads;
   static constexpr int kPieceUnits = piece_units(Codec::kUnitBytes);
-  static constexpr int kPieceBytes = kPieceUnits * Codec::kUnitBytes;  // of the whole strip
+
+  // A unit on its way from memory. A codec that leaves the reading to its decode has nothing else to do there.
+  struct Unit {
+    std::conditional_t<Codec::kReadsInDecode, Fragments, Loaded> weights;
+    float2 scales;
+  };
+  using Piece = Unit[kPieceUnits];
 
   static MOEFUSE_DEVICE int thread() { return static_cast<int>(threadIdx.x); }
   static MOEFUSE_DEVICE int lane() { return thread() % kWarpThreads; }
@@ -124,10 +145,11 @@ class FewRoutes {
       const int route = static_cast<int>(position / per_route);
       const int band = static_cast<int>(position % per_route) + (down_ ? first_ : 0);
       const std::byte* expert = routes_.experts[route];
-      item(i) = {.units = expert + matrix.units_offset + (std::int64_t{band / kStripBands} * matrix.units * Codec::kUnitBytes),
-                 .token = shared_address(shared_) + ((down_ ? route : routes_.tokens[route]) * params_.row_bytes),
-                 .route = static_cast<std::int16_t>(route),
-                 .band = static_cast<std::int16_t>(band)};
+      item(i) = {
+          .units = expert + matrix.units_offset + (std::int64_t{band / kStripBands} * matrix.units * Codec::kUnitBytes),
+          .token = shared_address(shared_) + ((down_ ? route : routes_.tokens[route]) * params_.row_bytes),
+          .route = static_cast<std::int16_t>(route),
+          .band = static_cast<std::int16_t>(band)};
       prefetch_line(expert);
       prefetch_line(row_data(expert + matrix.scales_offset, band, 0));
       if (matrix.biases_offset != 0) prefetch_line(row_data(expert + matrix.biases_offset, band, 0));
@@ -136,7 +158,7 @@ class FewRoutes {
   }
 
   // Warps take pieces in turn, all items' first pieces first. So the four bands of a strip, in whichever blocks, move
-  // along K together and share what they prefetch.
+  // along K together, through the same pages of memory.
   struct Position {
     int piece = 0;
     int item = 0;
@@ -153,15 +175,28 @@ class FewRoutes {
     if (at.item >= item_count_) at = {.piece = at.piece + 1, .item = at.item - item_count_};
   }
 
-  // A band's bytes are scattered over its strip's units, so each band asks for one contiguous quarter of them.
-  MOEFUSE_DEVICE void prefetch(Position& at) const {
-    if (at.piece >= params_.pieces) return;
-    constexpr int kQuarter = round_up(kPieceBytes / kStripBands, 16);
+  struct Source {
+    const std::byte* first_unit;
+    int last;  // past the end of K the last unit is read again, and multiplies zeros
+    int t;
+  };
+
+  [[nodiscard]] MOEFUSE_DEVICE Source source_of(Position at) const {
     const BandItem own = item(at.item);
-    const int offset = (at.piece * kPieceBytes) + (own.band % kStripBands * kQuarter);
-    const int bytes = std::min(int{kQuarter}, (params_.units * Codec::kUnitBytes) - offset);
-    if (bytes > 0 && elect_one()) prefetch_bulk(own.units + offset, bytes);
-    advance(at);
+    const int first = at.piece * kPieceUnits;
+    return {.first_unit = own.units + (first * Codec::kUnitBytes),
+            .last = params_.units - first - 1,
+            .t = (own.band % kStripBands * kWarpThreads) + lane()};
+  }
+
+  static MOEFUSE_DEVICE void fetch(const Source& source, int index, Unit& unit) {
+    const std::byte* bytes = source.first_unit + (std::min(index, source.last) * Codec::kUnitBytes);
+    if constexpr (Codec::kReadsInDecode) {
+      Codec::decode(Codec::template load<ReadOnce>(bytes, source.t), unit.weights);
+    } else {
+      unit.weights = Codec::template load<ReadOnce>(bytes, source.t);
+    }
+    if constexpr (Codec::kUnitScales) unit.scales = Codec::template unit_scales<ReadOnce>(bytes, source.t);
   }
 
   // Into shared memory, rounded as the precision asks. Every block does that for itself.
@@ -175,7 +210,8 @@ class FewRoutes {
 #pragma unroll 2
     for (unsigned i = thread(); i < rows * chunks; i += kFewThreads) {
       const auto* from = reinterpret_cast<const uint4*>(params_.in.in + (i / chunks * params_.in.in_stride));
-      element_at<uint4>(shared_ + (i / chunks * params_.row_bytes), static_cast<int>(i % chunks)) = __ldcg(from + (i % chunks));
+      element_at<uint4>(shared_ + (i / chunks * params_.row_bytes), static_cast<int>(i % chunks)) =
+          __ldcg(from + (i % chunks));
     }
   }
 
@@ -191,46 +227,44 @@ class FewRoutes {
                                               {.thread = thread(), .barrier = 0, .scratch = routes_.scratch});
   }
 
-  MOEFUSE_DEVICE void multiply(Position at) const {
-    const BandItem own = item(at.item);
-    const int t = (own.band % kStripBands * kWarpThreads) + lane();
-    const int first = at.piece * kPieceUnits;
-    const int count = params_.units - first;
-
-    // Past the end of K the last unit is read again and multiplies zeros. With no branch, all loads start together.
-    __builtin_assume(__isGlobal(own.units));
-    const auto unit = [&](int i) { return own.units + ((first + std::min(i, count - 1)) * Codec::kUnitBytes); };
-    Loaded loaded[kPieceUnits];
-    float2 scales[kPieceUnits] = {};
-#pragma unroll
-    for (int i = 0; i < kPieceUnits; ++i) {
-      loaded[i] = Codec::load(unit(i), t);
-      if constexpr (Codec::kUnitScales) scales[i] = Codec::unit_scales(unit(i), t);
-    }
+  // Moves on to the warp's next piece. Each unit's registers are refilled as soon as they are used, so that a whole
+  // piece is always in flight.
+  MOEFUSE_DEVICE void multiply(Position& at, Piece& piece) const {
+    const Position current = at;
+    advance(at);
+    const bool more = at.piece < params_.pieces;
+    const Source next = source_of(at);
+    const int first = current.piece * kPieceUnits;
+    const std::uint32_t row = item(current.item).token + (first * kUnitTokenBytes);
 
     float4 sums = {};
 #pragma unroll
     for (int i = 0; i < kPieceUnits; ++i) {
-      const std::uint32_t token = i < count ? own.token + ((first + i) * kUnitTokenBytes) : shared_address(routes_.zeros);
-      multiply_unit(loaded[i], scales[i], TokenFragments(token, lane()), sums);
+      const std::uint32_t token =
+          first + i < params_.units ? row + (i * kUnitTokenBytes) : shared_address(routes_.zeros);
+      multiply_unit(piece[i], TokenFragments(token, lane()), sums);
+      if (more) fetch(next, i, piece[i]);
     }
-    if (lane() % 4 == 0) piece_sum(at.item, at.piece, lane() / 4) = {sums.x, sums.z};
+    if (lane() % 4 == 0) piece_sum(current.item, current.piece, lane() / 4) = {sums.x, sums.z};
   }
 
   // With one token, scaling a partial sum takes two instructions, so MXFP4 need not fold its scales into FP8.
-  static MOEFUSE_DEVICE void multiply_unit(const Loaded& loaded, float2 scales,
-                                           const TokenFragments& token, float4& sums) {
+  static MOEFUSE_DEVICE void multiply_unit(const Unit& unit, const TokenFragments& token, float4& sums) {
     const auto add_scaled = [&](const float4& part, float2 factors) {
       sums.x = fmaf(part.x, factors.x, sums.x);
       sums.z = fmaf(part.z, factors.y, sums.z);
     };
     Fragments weights;
-    if constexpr (Codec::kMaxFoldedDrop == 0) Codec::decode(loaded, weights);
+    if constexpr (Codec::kReadsInDecode) {
+      memcpy(weights, unit.weights, sizeof(weights));
+    } else if constexpr (Codec::kMaxFoldedDrop == 0) {
+      Codec::decode(unit.weights, weights);
+    }
     float4 part = {};
 #pragma unroll
     for (int step = 0; step < kUnitSteps; ++step) {
       if constexpr (Codec::kMaxFoldedDrop > 0) {
-        const float2 factors = Codec::decode_step(loaded, step, weights[step]);
+        const float2 factors = Codec::decode_step(unit.weights, step, weights[step]);
         part = {};
         mma<Codec::kOperand>(part, weights[step], token.steps[step]);
         add_scaled(part, factors);
@@ -238,7 +272,7 @@ class FewRoutes {
         mma<Codec::kOperand>(Codec::kUnitScales ? part : sums, weights[step], token.steps[step]);
       }
     }
-    if constexpr (Codec::kUnitScales) add_scaled(part, scales);
+    if constexpr (Codec::kUnitScales) add_scaled(part, unit.scales);
   }
 
   // Two rows of one item: their activations go to the intermediate, their weighted outputs to the totals.
@@ -248,7 +282,8 @@ class FewRoutes {
     const std::byte* expert = routes_.experts[own.route];
     const ExpertHeader header = element_at<ExpertHeader>(expert, 0);
     const float2 scales = *row_data(expert + matrix.scales_offset, own.band, quad);
-    const float2 biases = matrix.biases_offset == 0 ? float2{} : *row_data(expert + matrix.biases_offset, own.band, quad);
+    const float2 biases =
+        matrix.biases_offset == 0 ? float2{} : *row_data(expert + matrix.biases_offset, own.band, quad);
 
     float2 sum = {};
 #pragma unroll 4
@@ -285,7 +320,8 @@ class FewRoutes {
       if (col >= params_.out_cols) continue;
       for (int token = 0, route = 0; token < params_.routing.tokens; ++token) {
         const backend::Rows& add = params_.add;
-        const float addend = add.data == nullptr ? 0 : formats::load_float(add.data, add.dtype, (token * add.stride) + col);
+        const float addend =
+            add.data == nullptr ? 0 : formats::load_float(add.data, add.dtype, (token * add.stride) + col);
         float sum = 0;
         for (; route < routes_.count && routes_.tokens[route] == token; ++route) {
           const float2 values = total((route * share_) + band, quad);

@@ -1,6 +1,7 @@
 // The arguments and shared memory of the kernel for a few routes.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -11,11 +12,14 @@ namespace moefuse::cuda {
 inline constexpr int kFewThreads = 512;
 inline constexpr int kMaxFewTerms = 32;  // a lane each
 inline constexpr int kMaxFewCols = 16384;
-inline constexpr int kBandQuads = 8;   // a band is the 16 rows of a strip that one warp of a warpgroup would hold
+inline constexpr int kBandQuads = 8;  // a band is the 16 rows of a strip that one warp of a warpgroup would hold
 inline constexpr int kStripBands = 4;
 
 // The units that a warp has in flight at once: about as many bytes as its registers hold.
-MOEFUSE_HD constexpr int piece_units(int unit_bytes) { return unit_bytes < 4096 ? 4 : unit_bytes < 8192 ? 2 : 1; }
+MOEFUSE_HD constexpr int piece_units(int unit_bytes) {
+  constexpr int kPieceBytes = 10 << 10;  // of the whole strip
+  return std::min(4, kPieceBytes / unit_bytes);
+}
 
 // One band of one route's matrix.
 struct alignas(16) BandItem {
@@ -48,12 +52,13 @@ struct FewParams {
   int row_bytes = 0;
   int max_rows = 0;
   int max_items = 0;
-  int ahead = 0;
 
   [[nodiscard]] MOEFUSE_HD int items_offset() const { return max_rows * row_bytes; }
   [[nodiscard]] MOEFUSE_HD int totals_offset() const { return items_offset() + (max_items * int{sizeof(BandItem)}); }
   [[nodiscard]] MOEFUSE_HD int sums_offset() const { return totals_offset() + (max_items * kSumBytes); }
-  [[nodiscard]] std::int64_t shared_bytes() const { return sums_offset() + (std::int64_t{max_items} * pieces * kSumBytes); }
+  [[nodiscard]] std::int64_t shared_bytes() const {
+    return sums_offset() + (std::int64_t{max_items} * pieces * kSumBytes);
+  }
 
  private:
   static constexpr int kSumBytes = 2 * kBandQuads * sizeof(float);

@@ -1,13 +1,12 @@
-#include "cuda/experts/few_routes.hpp"
-
+// Decides whether a call suits the kernel for a few routes, and lowers it to that kernel's launches.
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <cstdlib>
 #include <span>
 
 #include "cuda/experts/codecs/list.cuh"
 #include "cuda/experts/few_kernel.cuh"
+#include "cuda/experts/few_routes.hpp"
 #include "cuda/experts/kernels.hpp"
 #include "cuda/experts/workspace.hpp"
 #include "cuda/runtime.hpp"
@@ -26,10 +25,12 @@ struct Buffers {
 
   Buffers(const backend::ForwardCall& call, Workspace& workspace) {
     for (const BankCall& bank : call.banks()) {
-      intermediate.stride = std::max<std::int64_t>(intermediate.stride, bank.config.block_offset + bank.config.intermediate);
+      intermediate.stride =
+          std::max<std::int64_t>(intermediate.stride, bank.config.block_offset + bank.config.intermediate);
     }
     const int tokens = std::min(call.tokens, kMaxFewTerms);
-    intermediate.data = workspace.take<std::uint16_t>(std::min(tokens * std::max(call.top_k, 1), kMaxFewTerms) * intermediate.stride);
+    intermediate.data =
+        workspace.take<std::uint16_t>(std::min(tokens * std::max(call.top_k, 1), kMaxFewTerms) * intermediate.stride);
     sums = {.data = workspace.take<float>(call.bank_count > 1 ? std::int64_t{tokens} * call.cols : 0),
             .dtype = DType::kF32,
             .stride = call.cols};
@@ -38,6 +39,22 @@ struct Buffers {
 
 backend::Rows readable(const backend::MutableRows& rows) {
   return {.data = rows.data, .dtype = rows.dtype, .stride = rows.stride};
+}
+
+// At most.
+int routes_of(const backend::ForwardCall& call, const BankCall& bank) {
+  return call.tokens * (bank.shared ? 1 : call.top_k);
+}
+
+// Its sums come in another order than the main kernel's, and it takes no scales with its input. It also reads an expert
+// once for each route, which with several tokens costs more than it saves unless the experts are small.
+bool suits(const backend::ForwardCall& call, const Routing& routing) {
+  constexpr std::int64_t kMostBytes = 100'000'000;
+  if (routing.terms() > kMaxFewTerms || call.x.dtype == DType::kE4M3) return false;
+  return std::ranges::all_of(call.banks(), [&](const BankCall& bank) {
+    return !bank.config.options.batch_invariant &&
+           (call.tokens == 1 || routes_of(call, bank) * bank.packed_stride <= kMostBytes);
+  });
 }
 
 // All of a launch but its output.
@@ -51,7 +68,7 @@ FewParams lower(const backend::ForwardCall& call, const Routing& routing, int in
   const backend::Rows in = down ? readable(buffers.intermediate) : call.x;
   const int cols = down ? matrix.cols : call.cols;
   const int units = ceil_div(cols, codec.unit_cols);
-  const int routes = call.tokens * (bank.shared ? 1 : call.top_k);
+  const int routes = routes_of(call, bank);
   const int bands = matrix.strips * kStripBands;
   return {.routing = routing,
           .bank = index,
@@ -71,8 +88,7 @@ FewParams lower(const backend::ForwardCall& call, const Routing& routing, int in
           .out_cols = down ? call.cols : matrix.channels,
           .row_bytes = round_up(cols, kQuantizedRowStep) * operand_bytes(config.precision()),
           .max_rows = down ? routes : call.tokens,
-          .max_items = down ? ceil_div(bands, blocks) * routes : ceil_div(bands * routes, blocks),
-          .ahead = 1024 * (getenv(down ? "DA" : "GA") ? atoi(getenv(down ? "DA" : "GA")) : 32)};
+          .max_items = down ? ceil_div(bands, blocks) * routes : ceil_div(bands * routes, blocks)};
 }
 
 }  // namespace
@@ -84,10 +100,7 @@ std::size_t few_routes_workspace_bytes(const backend::ForwardCall& call) {
 }
 
 bool run_few_routes(const backend::ForwardCall& call, const Routing& routing, int multiprocessors, Stream stream) {
-  // Its sums come in another order than the main kernel's, and it takes no scales with its input.
-  const bool invariant = std::ranges::any_of(call.banks(), [](const BankCall& bank) { return bank.config.options.batch_invariant; });
-  if (routing.terms() > kMaxFewTerms || invariant || call.x.dtype == DType::kE4M3) return false;
-  static const bool off = getenv("NOFEW"); if (off) return false;
+  if (!suits(call, routing)) return false;
 
   Workspace workspace(call.workspace);
   const Buffers buffers(call, workspace);
@@ -109,7 +122,8 @@ bool run_few_routes(const backend::ForwardCall& call, const Routing& routing, in
                       .threads = kFewThreads,
                       .shared_bytes = static_cast<std::size_t>(params.shared_bytes()),
                       .dependent = true};
-      with_codec(call.banks()[bank].config, [&]<class Codec>(Codec /*codec*/) { launch(few_kernel<Codec>, grid, stream, params); });
+      with_codec(call.banks()[bank].config,
+                 [&]<class Codec>(Codec /*codec*/) { launch(few_kernel<Codec>, grid, stream, params); });
     }
   }
   return true;

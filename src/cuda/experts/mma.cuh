@@ -23,10 +23,10 @@ struct TokenFragments {
   }
 };
 
-#define MOEFUSE_MMA(shape, type)                                                           \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                              \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
-      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)                             \
+#define MOEFUSE_MMA(shape, type)                                             \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)               \
       : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(token[0]), "r"(token[1]))
 
 // The weights have wgmma's layout. sums.x and sums.z are those of the thread's two rows.

@@ -30,7 +30,7 @@ struct QuantizeJob {
 struct Operand {
   const std::byte* data = nullptr;
   std::int64_t stride = 0;  // in chunks of 16 bytes
-  int row_bytes = 0;         // what lies beyond counts as zero
+  int row_bytes = 0;        // what lies beyond counts as zero
   // Of input that came in FP8: one per row and unit. outer_stride is added once per expert, for inputs laid out by
   // expert.
   Strided scales;

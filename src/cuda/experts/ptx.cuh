@@ -93,9 +93,6 @@ MOEFUSE_DEVICE void sync_threads(int barrier, int threads) {
 }
 
 MOEFUSE_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-MOEFUSE_DEVICE void prefetch_bulk(const void* address, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-}
 
 // An L2 policy. Data that is read once should not push out data that will be read again.
 MOEFUSE_DEVICE std::uint64_t cache_policy(bool read_once) {

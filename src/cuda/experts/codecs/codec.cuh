@@ -36,6 +36,7 @@ struct CodecDefaults {
 
   static constexpr bool kGainsFromPairing = false;  // also build the kernel as Paired<Codec>
   static constexpr bool kPaired = false;            // set by Paired alone
+  static constexpr bool kReadsInDecode = false;     // load does no reading
   static constexpr bool kUnitScales = false;        // unit_scales(unit, t) multiplies each unit's sum
   static constexpr bool kNormalizesRows = false;    // encode needs ThreadRows::top_scale
   static constexpr int kMaxFoldedDrop = 0;          // if set, rows that span more binades need decode_step
@@ -86,6 +87,14 @@ template <class T>
 MOEFUSE_HD T& element_at(std::byte* array, int index) {
   return reinterpret_cast<T*>(array)[index];
 }
+
+// How a codec reads a packed unit, unless the kernel brings a reader of its own.
+struct PlainReader {
+  template <class T>
+  static MOEFUSE_HD T at(const std::byte* array, int index) {
+    return element_at<T>(array, index);
+  }
+};
 
 MOEFUSE_HD std::uint32_t word_of(const uint4& words, int index) {
   return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;

@@ -30,12 +30,22 @@ struct DirectCodec : CodecDefaults<kType> {
   }
 
   // Reading ahead would take 16 more registers, so decode does the reading.
-  static MOEFUSE_HD const uint4* load(const std::byte* unit, int t) { return &element_at<uint4>(unit, t); }
+  template <class Reader>
+  struct Unread {
+    const std::byte* words;
+  };
+  static constexpr bool kReadsInDecode = true;
 
-  static MOEFUSE_HD void decode(const uint4* words, Fragments& out) {
+  template <class Reader = PlainReader>
+  static MOEFUSE_HD Unread<Reader> load(const std::byte* unit, int t) {
+    return {unit + (t * sizeof(uint4))};
+  }
+
+  template <class Reader>
+  static MOEFUSE_HD void decode(Unread<Reader> unit, Fragments& out) {
 #pragma unroll
     for (int step = 0; step < kUnitSteps; ++step) {
-      const uint4 loaded = words[128 * step];
+      const uint4 loaded = Reader::template at<uint4>(unit.words, 128 * step);
 #pragma unroll
       for (int reg = 0; reg < 4; ++reg) out[step][reg] = word_of(loaded, reg);
     }

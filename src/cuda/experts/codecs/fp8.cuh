@@ -26,8 +26,9 @@ struct WithBlockScales : Codes {
     element_at<float2>(unit + Codes::kUnitBytes, t / 32) = {scale(0), scale(1)};
   }
 
+  template <class Reader = PlainReader>
   static MOEFUSE_HD float2 unit_scales(const std::byte* unit, int t) {
-    return element_at<float2>(unit + Codes::kUnitBytes, t / 32);
+    return Reader::template at<float2>(unit + Codes::kUnitBytes, t / 32);
   }
 
   static MOEFUSE_HD float row_scale(const Rows& rows, int half) {
@@ -56,8 +57,9 @@ struct WidenedFp8 : CodecDefaults<DType::kBF16> {
     }
   }
 
+  template <class Reader = PlainReader>
   static MOEFUSE_HD Loaded load(const std::byte* unit, int t) {
-    return {{element_at<uint4>(unit, t), element_at<uint4>(unit, 128 + t)}};
+    return {{Reader::template at<uint4>(unit, t), Reader::template at<uint4>(unit, 128 + t)}};
   }
 
   // E4M3's fields, dropped into the low end of BF16's, are worth the weight times 2^-120, subnormals included.

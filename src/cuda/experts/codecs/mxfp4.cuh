@@ -36,8 +36,10 @@ struct Mxfp4Codec : E2m1Codec {
     }
   }
 
+  template <class Reader = PlainReader>
   static MOEFUSE_HD Loaded load(const std::byte* unit, int t) {
-    return {.codes = element_at<uint4>(unit, t), .exponents = element_at<std::uint32_t>(unit + kCodeBytes, t / 4)};
+    return {.codes = Reader::template at<uint4>(unit, t),
+            .exponents = Reader::template at<std::uint32_t>(unit + kCodeBytes, t / 4)};
   }
 
   static MOEFUSE_HD void decode(const Loaded& loaded, Fragments& out) {
@@ -87,9 +89,10 @@ struct Mxfp4Fp8Codec : CodecDefaults<DType::kE4M3> {
     }
   }
 
+  template <class Reader = PlainReader>
   static MOEFUSE_HD Loaded load(const std::byte* unit, int t) {
-    return {.codes = {element_at<uint4>(unit, t), element_at<uint4>(unit, 128 + t)},
-            .drops = element_at<uint2>(unit + kCodeBytes, t / 4)};
+    return {.codes = {Reader::template at<uint4>(unit, t), Reader::template at<uint4>(unit, 128 + t)},
+            .drops = Reader::template at<uint2>(unit + kCodeBytes, t / 4)};
   }
 
   static MOEFUSE_HD void decode(const Loaded& loaded, Fragments& out) {

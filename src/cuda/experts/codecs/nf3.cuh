@@ -44,9 +44,10 @@ struct Nf3Codec : CodecDefaults<DType::kBF16> {
     }
   }
 
+  template <class Reader = PlainReader>
   static MOEFUSE_HD Loaded load(const std::byte* unit, int t) {
-    const auto* words = reinterpret_cast<const std::uint32_t*>(unit);
-    return {.codes = {words[t], words[128 + t], words[256 + t]}, .scales = words[384 + (t / 4)]};
+    const auto word = [&](int index) { return Reader::template at<std::uint32_t>(unit, index); };
+    return {.codes = {word(t), word(128 + t), word(256 + t)}, .scales = word(384 + (t / 4))};
   }
 
   static MOEFUSE_HD void decode(const Loaded& loaded, Fragments& out) {

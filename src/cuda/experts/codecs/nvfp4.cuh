@@ -31,8 +31,10 @@ struct Nvfp4Codec : E2m1Codec {
     }
   }
 
+  template <class Reader = PlainReader>
   static MOEFUSE_HD Loaded load(const std::byte* unit, int t) {
-    return {.codes = element_at<uint4>(unit, t), .scales = element_at<uint2>(unit + kCodeBytes, t / 4)};
+    return {.codes = Reader::template at<uint4>(unit, t),
+            .scales = Reader::template at<uint2>(unit + kCodeBytes, t / 4)};
   }
 
   // The multiplier should be the scale times 2^126, which overflows. It is 2^118, and the row's scale has the rest.
