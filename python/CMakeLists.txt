@@ -3,9 +3,13 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
+# nanobind's own sources are compiled in this folder too, and our warnings are not for them.
+set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
+
 # nanobind honours STABLE_ABI from Python 3.12 on.
 nanobind_add_module(_native STABLE_ABI NB_DOMAIN moefuse NOMINSIZE NB_SUPPRESS_WARNINGS
   src/convert.cpp src/layers.cpp src/module.cpp src/tensors.cpp src/weights.cpp)
+target_compile_options(_native PRIVATE ${warnings})
 target_link_libraries(_native PRIVATE moefuse fmt::fmt)
 target_compile_definitions(_native PRIVATE MOEFUSE_VERSION="${PROJECT_VERSION}")
 
