@@ -272,7 +272,8 @@ class HopperExperts final : public backend::ExpertsBackend {
   void forward(const backend::ForwardCall& call, backend::Queue queue) const override {
     const DeviceScope scope(queue.device);
     const auto budget = Budget::of(queue.device, call.max_sms);
-    if (run_few_routes(call, routing_of(call), budget.multiprocessors, queue.stream)) return;
+    // Its launches overlap, and so would not keep within a budget.
+    if (budget.whole_device && run_few_routes(call, routing_of(call), budget.multiprocessors, queue.stream)) return;
     Workspace workspace(call.workspace);
     LoweredCall lowered = lower(call, budget, workspace);
     launch_plan(lowered.plan, queue.stream);
