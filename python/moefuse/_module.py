@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import _has_any_global_hook
 
 from moefuse._native import DeviceError, available_devices
 
@@ -46,6 +47,19 @@ class FixedTypes(torch.nn.Module):
 
     `model.to(torch.bfloat16)` would otherwise round a router's bias, which changes the choice of experts.
     """
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Module.__call__ in half the host time, when it would only call `forward`."""
+        if (
+            self._forward_hooks
+            or self._forward_pre_hooks
+            or self._backward_hooks
+            or self._backward_pre_hooks
+            or self._compiled_call_impl is not None
+            or _has_any_global_hook()
+        ):
+            return super().__call__(*arguments, **keywords)
+        return self.forward(*arguments, **keywords)
 
     def _keep(self, name: str, tensor: Tensor | None, dtype: torch.dtype | None = None) -> None:
         if tensor is not None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from moefuse import _native, _ops
 from moefuse._module import FixedTypes, on_stream, require_tensor, resolve_device
@@ -17,6 +18,8 @@ from moefuse.quantized import Weights
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_TOKEN_TYPES = (torch.bfloat16, torch.float16)
 
 
 class ExpertVectors(TypedDict, total=False):
@@ -164,11 +167,24 @@ class Experts(FixedTypes):
             max_sms: The GPU multiprocessors, or CPU threads, that the call may hold. 0 is all.
             stream: By default, the current one.
         """
-        with on_stream(stream):
-            out = output_for(x, out, out_dtype)
-            bank = (self._key, [self.packed], [first_expert], [expert_map], [False])
-            _ops.banks(out, workspace, *bank, x, x_scales, ids, weights, None, scale, add, max_sms)
-            return _ops.without_backward(out, x, weights, add)
+        # Decoding makes this call for every layer and token, so the usual case enters no context and no wrapper.
+        if stream is not None:
+            with on_stream(stream):
+                return Experts.forward(
+                    self, x, ids, weights, x_scales=x_scales, out=out, out_dtype=out_dtype, workspace=workspace,
+                    expert_map=expert_map, first_expert=first_expert, scale=scale, add=add, max_sms=max_sms,
+                )  # fmt: skip
+        out = output_for(x, out, out_dtype)
+        if is_compiling():
+            columns = (self._key, [self.packed], [first_expert], [expert_map], [False])
+            _ops.banks(out, workspace, *columns, x, x_scales, ids, weights, None, scale, add, max_sms)
+        else:
+            # Module.__getattr__ is slow. It is still needed where a host has made `packed` a parameter.
+            packed = self._buffers.get("packed")
+            packed = self.packed if packed is None else packed
+            bank = (layouts(self._key), (packed,), (first_expert,), (expert_map,), (False,))
+            _native.run_banks(bank, (x, x_scales), (ids, weights, None), out, (scale, add), (workspace, max_sms))
+        return _ops.without_backward(out, x, weights, add)
 
     def grouped_workspace_bytes(self, rows: int) -> int:
         return self._layout().grouped_workspace_bytes(self.packed, rows)
@@ -227,8 +243,10 @@ class Experts(FixedTypes):
 
 def output_for(x: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
     if out is None:
+        # new_empty takes twice the host time of empty_like, and keywords add a quarter.
+        if out_dtype is None and isinstance(x, Tensor) and x.dtype in _TOKEN_TYPES and x.is_contiguous():
+            return torch.empty_like(x)
         dtype = torch.float16 if require_tensor(x, "x").dtype == torch.float16 else torch.bfloat16
-        # new_empty takes twice the host time.
         return torch.empty_like(x, dtype=out_dtype or dtype, memory_format=torch.contiguous_format)
     if out_dtype not in (None, require_tensor(out, "out").dtype):
         raise TypeError(f"out is {out.dtype}, and out_dtype is {out_dtype}; they must agree")

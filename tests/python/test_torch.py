@@ -64,6 +64,40 @@ def test_a_backward_pass_raises(device, compiled):
             y.sum().backward()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "register",
+    [
+        torch.nn.Module.register_forward_hook,
+        torch.nn.Module.register_forward_pre_hook,
+        lambda _, hook: torch.nn.modules.module.register_module_forward_hook(hook),
+    ],
+)
+def test_hooks_run(device, register, compiled):
+    experts, call, seen = moefuse.Experts(*Weights.random(device)), routed_tokens(device), []
+    expected = experts(*call)
+    run = torch.compile(lambda: experts(*call), fullgraph=True, backend="eager") if compiled else lambda: experts(*call)
+    with register(experts, lambda module, *_: seen.append(module)):
+        assert torch.equal(run(), expected)
+    assert seen == [experts]
+
+
+def test_a_bank_compiles_as_a_module(device):
+    experts, call, graphs = moefuse.Experts(*Weights.random(device)), routed_tokens(device), []
+    expected = experts(*call)
+    assert torch.equal(torch.compile(experts, fullgraph=True, backend="eager")(*call), expected)
+    experts.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert torch.equal(experts(*call), expected)
+    assert len(graphs) == 1
+
+
+def test_packed_may_be_a_parameter(device):
+    experts, call = moefuse.Experts(*Weights.random(device)), routed_tokens(device)
+    expected = experts(*call)
+    experts.packed = torch.nn.Parameter(experts.packed.clone(), requires_grad=False)
+    assert torch.equal(experts(*call), expected)
+
+
 def test_inference_mode(device):
     with torch.inference_mode():
         layer, x = random_moe(device), tokens(device)
