@@ -19,11 +19,9 @@ class Simulation {
   Simulation(const Workload& work, const std::vector<int>& counts) : work_(work) {
     const int rows = std::accumulate(counts.begin(), counts.end(), 0);
     const int active = static_cast<int>(std::ranges::count_if(counts, [](int count) { return count > 0; }));
-    work_.experts = static_cast<int>(counts.size());
-    work_.rows = rows;
     const ScheduleRules rules(work_);
-    for (const int count : counts) add_blocks(count, rules.block_capacity);
-    EXPECT_LE(blocks_.size(), max_blocks(work_.experts, rows));
+    for (const int count : counts) add_blocks(count, rules.blocks_for(count, active));
+    EXPECT_LE(blocks_.size(), max_blocks(static_cast<int>(counts.size()), rows));
     schedule_ = Schedule(rules, static_cast<int>(blocks_.size()), rows, active);
   }
 
@@ -68,8 +66,7 @@ class Simulation {
     std::array<std::vector<int>, 2> visits;  // of each strip, by Projection
   };
 
-  void add_blocks(int count, int capacity) {
-    const int parts = ceil_div(count, capacity);
+  void add_blocks(int count, int parts) {
     int next = 0;
     for (int part = 0; part < parts; ++part) {
       const TokenRange range = split_tokens(count, parts, part);
@@ -136,6 +133,18 @@ TEST(Schedule, CoversEveryTileOnceAndFinishesWithAnyNumberOfWorkers) {
       simulation.expect_all_done_once();
     }
   }
+}
+
+TEST(Schedule, ALoneExpertMakesBlocksForIdleWorkers) {
+  const ScheduleRules rules({.strips = {64, 80},
+                             .units = {80, 32},
+                             .unit_bytes = 2304,
+                             .max_width = 160,
+                             .workers = 132,
+                             .min_tile_strips = 1});
+  EXPECT_EQ(rules.blocks_for(200, 1), 7);
+  EXPECT_EQ(rules.blocks_for(200, 16), 2);
+  EXPECT_EQ(rules.blocks_for(32, 1), 1);
 }
 
 TEST(Schedule, TokensAreSplitEvenlyInWholeSteps) {

@@ -95,9 +95,7 @@ LoweredBank lower_bank(const BankCall& bank, int rows, const Budget& budget, Wor
   const ExpertsKernel& kernel = choose_kernel(kernels, config.experts, rows, budget);
   const bool quantized = is_quantized(config.precision());
 
-  const Workload work{.experts = config.experts,
-                      .rows = rows,
-                      .strips = {gate_up.strips, down.strips},
+  const Workload work{.strips = {gate_up.strips, down.strips},
                       .units = {gate_up.units, down.units},
                       .unit_bytes = kernels.shape.unit_bytes,
                       .max_width = kernel.max_width,

@@ -74,8 +74,8 @@ class QueueBuilder {
   // Returns the rows of the experts before this thread's.
   MOEFUSE_DEVICE int add(int tokens) {
     __shared__ int2 warp_totals[kWarps];
-    const int capacity = bank_.rules.block_capacity;
-    own_blocks_ = tokens <= capacity ? std::min(tokens, 1) : ceil_div(tokens, capacity);
+    active_experts_ += __syncthreads_count(tokens > 0 ? 1 : 0);  // also: the last experts' totals have been read
+    own_blocks_ = bank_.rules.blocks_for(tokens, active_experts_);
 
     cub::WarpScan<int>::TempStorage unused;
     int2 through{};  // rows and blocks, up to and with this thread's
@@ -83,9 +83,8 @@ class QueueBuilder {
     cub::WarpScan<int>(unused).InclusiveSum(own_blocks_, through.y);
     const int warp = thread_index() / kWarpThreads;
     if (lane_index() == kWarpThreads - 1) warp_totals[warp] = through;
-    active_experts_ += __syncthreads_count(tokens > 0 ? 1 : 0);
+    __syncthreads();
     const int2 total = lane_index() < kWarps ? warp_totals[lane_index()] : int2{};
-    __syncthreads();  // before the next experts' totals overwrite these
 
     const bool earlier = lane_index() < warp;
     const int first_row = rows_ + __reduce_add_sync(kAllLanes, earlier ? total.x : 0) + through.x - tokens;

@@ -22,8 +22,6 @@ MOEFUSE_HD constexpr int max_tokens_for(int tile_strips) { return 16 * tile_stri
 
 // What a bank's schedule depends on besides the routing.
 struct Workload {
-  int experts;
-  int rows;       // at most
   int strips[2];  // by Projection
   int units[2];
   int unit_bytes;
@@ -51,8 +49,9 @@ struct ScheduleRules {
     int lag_blocks = 0;    // how far the next phase stays behind
   };
 
-  int block_capacity = 0;  // in tokens
-  GateUp gate_up[3];       // from full tiles to the thinnest
+  int max_width = 0;
+  int workers = 0;
+  GateUp gate_up[3];  // from full tiles to the thinnest
   Cut down;
   Cut tail;  // for the down projection of the last blocks
   int tail_blocks = 0;
@@ -61,21 +60,21 @@ struct ScheduleRules {
   ScheduleRules() = default;
 
   explicit ScheduleRules(const Workload& work)
-      : block_capacity(capacity_for(work)), quantized_cols(work.quantized_cols) {
+      : max_width(work.max_width), workers(work.workers), quantized_cols(work.quantized_cols) {
     size_gate_up_items(work);
     size_down_items(work);
   }
 
+  // How many blocks an expert's tokens make. Narrow blocks decode the same weights again, so they serve only to occupy
+  // workers that too few experts would leave idle.
+  [[nodiscard]] MOEFUSE_HD int blocks_for(int tokens, int active_experts) const {
+    if (tokens <= max_tokens_for(2)) return std::min(tokens, 1);
+    const int to_occupy_all = workers / (active_experts * gate_up[0].cut.items);
+    return std::clamp(to_occupy_all, ceil_div(tokens, max_width), ceil_div(tokens, max_tokens_for(2)));
+  }
+
  private:
   static Cut cut(int strips, int span) { return {.span = span, .items = ceil_div(strips, span)}; }
-
-  // Narrow blocks decode the same weights again, so they serve only to occupy workers that too few experts leave idle.
-  static int capacity_for(const Workload& work) {
-    const int tiles = ceil_div(work.strips[kGateUp], kTileStrips);
-    if (2 * work.experts * tiles > work.workers) return work.max_width;
-    const int width = round_up(ceil_div(work.rows, work.workers / tiles), kWidthStep);
-    return std::clamp(width, max_tokens_for(2), work.max_width);
-  }
 
   // A tile that splits K four ways needs four units.
   static int thinnest(const Workload& work, Projection matrix) {
